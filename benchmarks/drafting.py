@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 
 from benchmarks.traces import load_traces
-from r2t_lmeval.decode.paged.draft_policy import DRAFT_TOKENS
-from r2t_lmeval.decode.paged.drafting import HISTORY, Drafter
+from r2t_lmeval.engines.paged.draft_policy import DRAFT_TOKENS
+from r2t_lmeval.engines.paged.drafting import HISTORY, Drafter
 
 
 def tokens_per_step(problems: list[list[list[int]]], *, siblings: bool) -> float:

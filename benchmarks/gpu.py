@@ -18,11 +18,10 @@ from benchmarks.replay import replayed
 from benchmarks.timed_runs import InvalidRun, Run, primed_requests, run_ours, time_stock
 from benchmarks.traces import TOKENIZER, load_traces, made_up_traces
 from benchmarks.workloads import H100_BANDWIDTH, SAMPLING, WORKLOADS, floor_bytes, load_endless_model
-from r2t_lmeval.decode.auto_engine import EngineOptions
-from r2t_lmeval.decode.devices import describe_device
-from r2t_lmeval.decode.gpu_memory import release_memory
-from r2t_lmeval.decode.paged.runners import EagerRunner, GraphRunner
-from r2t_lmeval.decode.settings import Sampling
+from r2t_lmeval.engines.auto import EngineOptions
+from r2t_lmeval.engines.devices import describe_device, release_memory
+from r2t_lmeval.engines.paged.runners import EagerRunner, GraphRunner
+from r2t_lmeval.engines.settings import Sampling
 from r2t_lmeval.files import write_atomically
 
 # For an H100. "Times stock" is stock's time over ours, and "times the floor" is ours over the floor's.

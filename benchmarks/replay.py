@@ -7,9 +7,9 @@ from unittest import mock
 
 import torch
 
-from r2t_lmeval.decode.paged import stepper
-from r2t_lmeval.decode.request import Request
-from r2t_lmeval.decode.settings import Sampling
+from r2t_lmeval.engines.paged import stepper
+from r2t_lmeval.engines.protocol import Request
+from r2t_lmeval.engines.settings import Sampling
 
 OVERRUN = 64
 
@@ -22,7 +22,7 @@ def replayed(
 
     A trace too short for its request is followed by those of other problems, never by itself or a sibling.
     """
-    requests = sorted(requests, key=lambda request: request.stream)
+    requests = sorted(requests, key=lambda request: request.seed)
     rows = []
     for index, request in enumerate(requests):
         others = islice(cycle(problems), index, index + len(problems))
@@ -32,7 +32,7 @@ def replayed(
             raise SystemExit("The traces are too short for this workload.")
         rows.append(torch.tensor([*request.context.tokens, *tokens, *[offset] * OVERRUN]))
     script = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).to(device)
-    known_streams = torch.tensor([request.stream for request in requests], device=device)
+    known_streams = torch.tensor([request.seed for request in requests], device=device)
     choose = stepper.choose_tokens
 
     def choose_then_replace(

@@ -12,7 +12,7 @@ from benchmarks.simulated_scores import exact_p_values
 from r2t_lmeval.analysis.intervals import ALPHA
 from r2t_lmeval.analysis.statistics import PairedScores, holm, holm_by_direction, pool_effects
 from r2t_lmeval.files import shipped_folder
-from r2t_lmeval.method.provenance import MODES
+from r2t_lmeval.method.spec import MODES
 
 RECIPES = ["qwen3-4b", "phi-4", "gemma-4-e4b", "gemma-4-31b"]
 SIZES = {"r2t_aime25": (30, 8), "r2t_aime26": (30, 8), "r2t_gpqa_diamond": (198, 1), "r2t_bigcodebench": (1140, 1)}

@@ -14,13 +14,12 @@ from lm_eval.models.huggingface import HFLM
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from benchmarks.workloads import make_requests
-from r2t_lmeval.decode.auto_engine import AutoEngine, EngineOptions
-from r2t_lmeval.decode.engine import Activity
-from r2t_lmeval.decode.paged import engine as paged_engine
-from r2t_lmeval.decode.paged.runners import EagerRunner, GraphRunner, PendingResult
-from r2t_lmeval.decode.request import Completion, Context, Listener, Request, StopRules
-from r2t_lmeval.decode.settings import Sampling
-from r2t_lmeval.method.delimiters import THINK_TAGS
+from r2t_lmeval.engines.auto import AutoEngine, EngineOptions
+from r2t_lmeval.engines.delimiters import THINK_TAGS
+from r2t_lmeval.engines.paged import engine as paged_engine
+from r2t_lmeval.engines.paged.runners import EagerRunner, GraphRunner, PendingResult
+from r2t_lmeval.engines.protocol import Activity, Completion, Context, Listener, Request, StopRules
+from r2t_lmeval.engines.settings import Sampling
 from r2t_lmeval.method.primer import Primer
 
 
@@ -58,7 +57,7 @@ def primed_requests(
         prompt, primer = tuple(tokenizer.encode(instance.args[0])), Primer(vectors[index].astype(np.float32), 0)
         context = Context(prompt, (*opener, 0, *closer), primer, len(opener))
         rules = StopRules(length, (), (), THINK_TAGS, thinking=False, block="closed")
-        requests.append(Request(context, rules, sampling, stream=index + 1))  # Stream 0 is the self-check's.
+        requests.append(Request(context, rules, sampling, seed=index + 1))  # Stream 0 is the self-check's.
     return requests
 
 

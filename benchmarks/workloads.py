@@ -10,9 +10,9 @@ import transformers
 from lm_eval.api.instance import Instance
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from r2t_lmeval.decode.paged.layers import read_layer_shapes
-from r2t_lmeval.decode.settings import Sampling
 from r2t_lmeval.demo.train import FOLDER
+from r2t_lmeval.engines.paged.layers import read_layer_shapes
+from r2t_lmeval.engines.settings import Sampling
 
 PROMPT_TOKENS = 150
 H100_BANDWIDTH = 3.0e12

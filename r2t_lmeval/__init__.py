@@ -11,12 +11,12 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from r2t_lmeval.api.fitting import fit
     from r2t_lmeval.api.generating import generate, primed
-    from r2t_lmeval.decode.request import Completion
+    from r2t_lmeval.engines.protocol import Completion
     from r2t_lmeval.errors import R2TError
     from r2t_lmeval.method.rotation import Rotation
 
 _MODULES = {
-    "Completion": "decode.request",
+    "Completion": "engines.protocol",
     "R2TError": "errors",
     "Rotation": "method.rotation",
     "fit": "api.fitting",

@@ -14,8 +14,7 @@ from typing import Any
 from lm_eval._cli.utils import MergeDictAction, SplitArgs
 
 from r2t_lmeval.errors import R2TError
-from r2t_lmeval.method.provenance import MODES
-from r2t_lmeval.method.spec import MethodSpec
+from r2t_lmeval.method.spec import MODES, MethodSpec
 from r2t_lmeval.scoring.problem_names import is_hub_name
 from r2t_lmeval.study.options import (
     BACKENDS,

@@ -4,11 +4,11 @@ import ast
 
 import tiny
 
-LAYERS = ["__main__", "cli", "api", "study", "analysis", "harness", "scoring", "decode", "method", "demo", "plugin"]
-LAYERS += ["runtime", "files", "errors", "digest"]
+LAYERS = ["__main__", "cli", "api", "study", "analysis", "harness", "scoring", "engines", "method", "demo", "plugin"]
+LAYERS += ["legacy", "problems", "runtime", "files", "errors", "digest"]
 FORBIDDEN = {
     "method": {"lm_eval"},
-    "decode": {"lm_eval"},
+    "engines": {"lm_eval"},
     "scoring": {"lm_eval", "torch"},
     "analysis": {"lm_eval", "torch"},
 }

@@ -34,7 +34,7 @@ def stored(tmp_path, monkeypatch):
 @pytest.fixture
 def generated(monkeypatch):
     """Collects the requests of which an answer is generated, leaving aside the probe's few tokens."""
-    from r2t_lmeval.decode.progress import Progress
+    from r2t_lmeval.engines.progress import Progress
 
     finish, requests = Progress.finish, []
     monkeypatch.setattr(

@@ -10,7 +10,7 @@ from r2t_lmeval.analysis.identity import without_addresses
 from r2t_lmeval.analysis.run_setup import Setup, is_on
 from r2t_lmeval.analysis.runs import Metric, TaskRun
 from r2t_lmeval.analysis.samples import LoggedProblem, filter_steps
-from r2t_lmeval.method.delimiters import FAMILIES
+from r2t_lmeval.engines.delimiters import FAMILIES
 from r2t_lmeval.method.spec import MethodSpec
 
 QUANTISATION_ARGS = (

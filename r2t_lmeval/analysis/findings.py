@@ -10,7 +10,7 @@ from r2t_lmeval.analysis.runs import TaskRun
 from r2t_lmeval.analysis.scores import Score
 from r2t_lmeval.analysis.studies import STATUS_TEXT, CellResult, Study, load_results, load_studies
 from r2t_lmeval.analysis.study_manifest import BASELINE, R2T
-from r2t_lmeval.method.provenance import MODES
+from r2t_lmeval.method.spec import MODES
 
 NOT_BASE = Confound("ran as Reasoning", "the model wrote traces although thinking was off, so this is not Base mode.")
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from r2t_lmeval.analysis.runs import Metric, TaskRun
-from r2t_lmeval.decode.settings import BUDGET_NAMES
+from r2t_lmeval.engines.settings import BUDGET_NAMES
 
 ANSWER_BUDGET, TRACE_BUDGET = "max_gen_toks", "max_trace_toks"
 DEFAULT_BUDGET = 256

@@ -9,8 +9,8 @@ from pydantic_core import from_json  # Twice as fast as json, and it too reads t
 
 from r2t_lmeval.analysis.excerpts import Excerpt, excerpt
 from r2t_lmeval.analysis.identity import Identity, Line, TaskConfig, identify
+from r2t_lmeval.engines.delimiters import FAMILIES
 from r2t_lmeval.errors import R2TError
-from r2t_lmeval.method.delimiters import FAMILIES
 
 RERUN = "Copy the folder again, or repeat the run."
 READ_BUFFER = 1 << 20

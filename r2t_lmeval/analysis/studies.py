@@ -8,7 +8,7 @@ from r2t_lmeval.analysis.runs import Run, TaskRun, load_run
 from r2t_lmeval.analysis.scores import Score, choose_metric, score
 from r2t_lmeval.analysis.study_manifest import BASELINE, R2T, Cell, Manifest, Status
 from r2t_lmeval.errors import R2TError
-from r2t_lmeval.method.probe_result import ProbeResult
+from r2t_lmeval.method.probe import ProbeResult
 from r2t_lmeval.method.spec import USER_FUNCTION
 
 STATUS_TEXT = {"pending": "not finished", "derailed": "left out: derailed", "same": "same as baseline"}

@@ -13,8 +13,8 @@ from pydantic import BaseModel, ConfigDict, JsonValue, model_validator
 from r2t_lmeval.analysis.report_files import remove_report
 from r2t_lmeval.errors import R2TError
 from r2t_lmeval.files import MEGABYTE, read_text, write_atomically
-from r2t_lmeval.method.probe_result import ProbeResult
-from r2t_lmeval.method.provenance import Mode
+from r2t_lmeval.method.probe import ProbeResult
+from r2t_lmeval.method.spec import Mode
 
 FILE_NAME = "study.json"
 FORMAT_VERSION = 2

@@ -6,7 +6,7 @@ from r2t_lmeval.analysis.contrast import Contrast
 from r2t_lmeval.analysis.intervals import ALPHA
 from r2t_lmeval.analysis.statistics import Effect, Estimate
 from r2t_lmeval.analysis.table import MISSING, Table
-from r2t_lmeval.method.probe_result import ProbeResult
+from r2t_lmeval.method.probe import ProbeResult
 
 LabelledContrast = tuple[list[str], Contrast | str]
 

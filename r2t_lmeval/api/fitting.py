@@ -19,8 +19,8 @@ from r2t_lmeval.api.inputs import GenerationOptions, evaluating
 from r2t_lmeval.errors import R2TError, check_choice, check_count
 from r2t_lmeval.harness.model import R2TLM
 from r2t_lmeval.method.method import Method
-from r2t_lmeval.method.provenance import MODES, Mode
 from r2t_lmeval.method.rotation import Rotation
+from r2t_lmeval.method.spec import MODES, Mode
 from r2t_lmeval.study.fitting import collect_traces, fit_rotation
 from r2t_lmeval.study.options import CUSTOM_TASK, DEFAULT_SEEDS, PROBLEMS_PER_TASK, TRACES, RunOptions, TaskSpec
 from r2t_lmeval.study.task_loading import load_all
@@ -54,7 +54,7 @@ def fit(
         tasks = load_all([TaskSpec(CUSTOM_TASK, file) for file in files], run_options, groups=False)
         with _without_loading_advice():
             loaded = R2TLM(model, tokenizer=tokenizer, rotation=None, enable_thinking=True, **delimiters)
-        if mode == "base" and loaded.composer.chat.always_thinks(loaded.composer.delimiters):
+        if mode == "base" and loaded.builder.chat.always_thinks(loaded.builder.delimiters):
             raise R2TError(
                 f"{model.name_or_path} cannot turn thinking off, so it has no Base mode. For a pair of checkpoints, "
                 "use `r2t fit --mode base --model BASE --reasoning-model THINKING`."

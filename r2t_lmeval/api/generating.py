@@ -10,17 +10,15 @@ from PIL.Image import Image
 from transformers import AutoProcessor, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
 from r2t_lmeval.api.inputs import ChatInput, MethodOptions, Options, PromptLike, evaluating, is_one_prompt
-from r2t_lmeval.decode.auto_engine import AutoEngine, EngineOptions
-from r2t_lmeval.decode.batches import batch_inputs, primer_vectors
-from r2t_lmeval.decode.composer import Composer, Prompt
-from r2t_lmeval.decode.engine import complete_all
-from r2t_lmeval.decode.hooks import injected
-from r2t_lmeval.decode.request import Completion, Request
-from r2t_lmeval.decode.settings import is_greedy, resolve_settings
+from r2t_lmeval.engines.auto import AutoEngine, EngineOptions
+from r2t_lmeval.engines.forward import batch_inputs, injected, primer_vectors
+from r2t_lmeval.engines.protocol import Completion, Request, complete_all
+from r2t_lmeval.engines.settings import is_greedy, resolve_settings
 from r2t_lmeval.errors import R2TError, check_choice, check_count
 from r2t_lmeval.method.chat import takes_images
 from r2t_lmeval.method.leave_out import Question
 from r2t_lmeval.method.method import Method, RotationLike
+from r2t_lmeval.method.prompt import Prompt, RequestBuilder
 from r2t_lmeval.method.rotation import Rotation
 from r2t_lmeval.method.spec import MethodSpec
 
@@ -150,7 +148,7 @@ def _compose(
     engine = AutoEngine(model, text_tokenizer, EngineOptions())
     context_length = getattr(model.config.get_text_config(), "max_position_embeddings", DEFAULT_BUDGET)
     weights = engine.held_model().weights
-    composer = Composer.create(method, weights, text_tokenizer, context_length, load_processor=load_processor)
+    composer = RequestBuilder.create(method, weights, text_tokenizer, context_length, load_processor=load_processor)
 
     made: Counter[str] = Counter()  # A prompt that is given twice gets other samples the second time.
     prompts = []

@@ -4,9 +4,9 @@ from typing import Any, TypedDict
 
 from lm_eval.api.model import LM
 
+from r2t_lmeval.engines.delimiters import FAMILIES, GEMMA_CHANNEL, MISTRAL_TAGS, Delimiters, opened_by
 from r2t_lmeval.errors import R2TError
 from r2t_lmeval.harness.messages import Response
-from r2t_lmeval.method.delimiters import FAMILIES, GEMMA_CHANNEL, MISTRAL_TAGS, Delimiters, opened_by
 
 USE_OURS = "Run it with --model hf-r2t and rotation=none"
 HIDDEN_BY_END_TOKEN = (

@@ -9,7 +9,7 @@ import transformers
 from lm_eval.models.huggingface import HFLM
 from lm_eval.models.utils_hf import get_dtype
 
-from r2t_lmeval.decode.auto_engine import AUTO_GENERATE_BATCH, EngineOptions
+from r2t_lmeval.engines.auto import AUTO_GENERATE_BATCH, EngineOptions
 from r2t_lmeval.errors import R2TError, check_choice, check_count
 from r2t_lmeval.method.method import Method
 from r2t_lmeval.method.spec import MethodSpec

@@ -7,7 +7,7 @@ import torch
 import transformers
 from lm_eval.models.huggingface import HFLM
 
-from r2t_lmeval.decode.devices import default_device
+from r2t_lmeval.engines.devices import default_device
 from r2t_lmeval.errors import R2TError
 from r2t_lmeval.harness.arguments import BITSANDBYTES_ARGUMENTS, location
 from r2t_lmeval.method.chat import hides_its_template, takes_images

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from r2t_lmeval.decode.request import Completion
+from r2t_lmeval.engines.protocol import Completion
 
 
 class Conversation(str):

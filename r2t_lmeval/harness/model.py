@@ -7,8 +7,8 @@ from typing import Any
 from lm_eval.api.task import Task
 from transformers import GenerationConfig, PreTrainedModel
 
-from r2t_lmeval.decode.auto_engine import AutoEngine
-from r2t_lmeval.decode.devices import warn_of_unusable_gpu
+from r2t_lmeval.engines.auto import AutoEngine
+from r2t_lmeval.engines.devices import warn_of_unusable_gpu
 from r2t_lmeval.errors import R2TError
 from r2t_lmeval.harness.arguments import OWN_ARGUMENTS, engine_options, load_method, location, read_config
 from r2t_lmeval.harness.loading import CheckpointLM

@@ -29,7 +29,7 @@ Results = dict[str, Any] | None  # None in every process but the first.
 Samples = list[dict[str, object]]
 Around = Callable[[Callable[..., Results], CallArguments], Results]
 
-TYPED_ARGUMENTS = "_r2t_typed_arguments"  # On a task: what --gen_kwargs changed.
+CLI_GEN_KWARGS = "_r2t_typed_arguments"  # On a task: what --gen_kwargs changed.
 SAVE_LISTENER = "_r2t_save_listener"  # On a tracker.
 
 _outer_arguments: ContextVar[CallArguments] = ContextVar("outer_arguments")  # Those of `simple_evaluate`.
@@ -39,14 +39,14 @@ _samples_actions: list[Callable[[Path, Samples], None]] = []
 def _install() -> None:
     _wrap_in_place(evaluator.simple_evaluate, _around_simple_evaluate)
     _wrap_in_place(evaluator.evaluate, _around_evaluate)
-    _note_typed_arguments()
+    _note_cli_gen_kwargs()
     _watch_saving()
     _speak_through_lm_eval()
 
 
-def typed_arguments(task: Task) -> CallArguments:
+def cli_gen_kwargs(task: Task) -> CallArguments:
     """The generation arguments that were set after the task was loaded, as by --gen_kwargs."""
-    return getattr(task, TYPED_ARGUMENTS, {})
+    return getattr(task, CLI_GEN_KWARGS, {})
 
 
 def bypass_stock_cache(stock_cache: Any) -> Path:
@@ -130,21 +130,21 @@ def _around_simple_evaluate(simple_evaluate: Callable[..., Results], arguments: 
 
 
 def _around_evaluate(evaluate: Callable[..., Results], arguments: CallArguments) -> Results:
-    from r2t_lmeval.harness import supervision
+    from r2t_lmeval.harness import evaluate_hooks
 
     outer, task_dict = _outer_arguments.get({}), arguments["task_dict"]
-    run = supervision.Evaluation(
+    run = evaluate_hooks.Evaluation(
         model=arguments["lm"].lm if isinstance(arguments["lm"], CachingLM) else arguments["lm"],
         tasks=task_dict["tasks"] if "tasks" in task_dict else _handle_back_comp(task_dict)[1],
         apply_chat_template=bool(arguments.get("apply_chat_template")),
         model_args=outer.get("model_args"),
         tracker=outer.get("evaluation_tracker"),
     )
-    outer.get("added_config", {}).update(supervision.identify_stock_model(run.model))
-    return supervision.supervise(run, lambda **changes: evaluate(**arguments | changes))
+    outer.get("added_config", {}).update(evaluate_hooks.identify_stock_model(run.model))
+    return evaluate_hooks.supervise(run, lambda **changes: evaluate(**arguments | changes))
 
 
-def _note_typed_arguments() -> None:
+def _note_cli_gen_kwargs() -> None:
     """lm-eval merges --gen_kwargs into each task's own, after which the two cannot be told apart."""
     set_config = Task.set_config
 
@@ -152,7 +152,7 @@ def _note_typed_arguments() -> None:
     def set_and_note(task: Task, key: str, value: Any, update: bool = False) -> None:
         set_config(task, key, value, update)
         if key == "generation_kwargs":
-            setattr(task, TYPED_ARGUMENTS, (typed_arguments(task) if update else {}) | dict(value or {}))
+            setattr(task, CLI_GEN_KWARGS, (cli_gen_kwargs(task) if update else {}) | dict(value or {}))
 
     Task.set_config = set_and_note
 

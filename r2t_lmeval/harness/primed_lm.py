@@ -15,25 +15,21 @@ from lm_eval.api.model import CacheHook, TemplateLM
 from lm_eval.api.task import Task
 from transformers import GenerationConfig, PreTrainedTokenizerBase, ProcessorMixin
 
-from r2t_lmeval.decode.composer import Composer, Prompt
-from r2t_lmeval.decode.engine import Engine
-from r2t_lmeval.decode.probe import run_probe, shortened
-from r2t_lmeval.decode.request import Request
-from r2t_lmeval.decode.settings import budget_in
+from r2t_lmeval.engines.cache import CachedEngine, Store, completion_key
+from r2t_lmeval.engines.protocol import Engine, Request
+from r2t_lmeval.engines.settings import budget_in
 from r2t_lmeval.errors import R2TError
 from r2t_lmeval.harness import patches
-from r2t_lmeval.harness.cached import CachedEngine
-from r2t_lmeval.harness.keys import completion_key
 from r2t_lmeval.harness.messages import Conversation, Response
 from r2t_lmeval.harness.origins import questions_of
 from r2t_lmeval.harness.prompts import PromptBuilder
-from r2t_lmeval.harness.record import RunRecord
-from r2t_lmeval.harness.store import Store
+from r2t_lmeval.harness.tally import RunRecord
 from r2t_lmeval.harness.task import R2TTask
 from r2t_lmeval.harness.task_checks import check_task
 from r2t_lmeval.method.chat import tells_the_date
 from r2t_lmeval.method.method import Method
-from r2t_lmeval.method.probe_result import ProbeResult
+from r2t_lmeval.method.probe import ProbeResult, run_probe, shortened
+from r2t_lmeval.method.prompt import Prompt, RequestBuilder
 
 logger = logging.getLogger(__name__)
 
@@ -69,14 +65,14 @@ class PrimedLM(TemplateLM):
     def configure(self, method: Method) -> None:
         """Change the rotation, mode or primer without loading the model again."""
         self.method = method.dated(self._cache_date)
-        self.composer = self._composer_for(self.method)
-        self.chat_template_args = self.composer.chat.template_args
+        self.builder = self._composer_for(self.method)
+        self.chat_template_args = self.builder.chat.template_args
         self.record = RunRecord()
         given = self.think_end_token
         end = str(self.tokenizer.decode([given])) if isinstance(given, int) else given
-        if end and end.strip() != self.composer.delimiters.close_marker:
+        if end and end.strip() != self.builder.delimiters.close_marker:
             raise R2TError(
-                f"think_end_token={end!r} is not this run's closing delimiter, {self.composer.delimiters.closer!r}. "
+                f"think_end_token={end!r} is not this run's closing delimiter, {self.builder.delimiters.closer!r}. "
                 "Drop it, and name other delimiters with think_open and think_close."
             )
 
@@ -95,32 +91,32 @@ class PrimedLM(TemplateLM):
         self.record = RunRecord()
         self.cached.forget_model_identity()
         self._typed_budgets = {}
-        priming = self.composer.priming
+        priming = self.builder.priming
         for name, task in tasks.items():
             allows_prefix = apply_chat_template and not priming
             check_task(name, task, model=self.weights.name, takes_images=self.MULTIMODAL, allows_prefix=allows_prefix)
             if task.OUTPUT_TYPE != "generate_until":
                 continue
             if not isinstance(task, R2TTask):
-                self._typed_budgets[task.task_name] = budget_in(patches.typed_arguments(task))
+                self._typed_budgets[task.task_name] = budget_in(patches.cli_gen_kwargs(task))
             if priming:
                 priming.prepare(questions_of(task))
 
     def end_run(self) -> None:
         self.record.merge((self.gather_object(self.record) or [])[1:])
         if self.rank == 0:
-            self.record.log(self.composer)
+            self.record.log(self.builder)
 
     def run_info(self) -> dict[str, object]:
         """What `get_model_info` adds to the results."""
-        summary = self.record.summary(self.composer, self.cached.engine.held_model(), torch.initial_seed())
+        summary = self.record.summary(self.builder, self.cached.engine.held_model(), torch.initial_seed())
         return {"model_weights": self.weights.sample_digest(), "r2t": summary}
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         if self.tokenizer.chat_template:
             text = super().apply_chat_template(chat_history, add_generation_prompt)
         else:
-            text = self.composer.chat.render(chat_history, add_generation_prompt=add_generation_prompt)
+            text = self.builder.chat.render(chat_history, add_generation_prompt=add_generation_prompt)
         return Conversation.of(text, chat_history, add_generation_prompt)
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False, *, pool: bool = False) -> list[str]:
@@ -132,13 +128,13 @@ class PrimedLM(TemplateLM):
         completions = self.cached.saved_completions(wanted)
         self.record.counts["cached"] += len(completions)
         missing = [request for request in wanted if request not in completions]
-        if self.composer.priming and self.rank == 0 and sum(each.rules.budget for each in missing) >= LONG_RUN_TOKENS:
+        if self.builder.priming and self.rank == 0 and sum(each.rules.budget for each in missing) >= LONG_RUN_TOKENS:
             self._probe_own_method(prompts)
         completions |= self.cached.complete(missing, self.record.activity, quiet=disable_tqdm or self.rank != 0)
 
         responses: dict[int, str] = {}
         for (prompt, indices), group in zip(built, samples, strict=True):
-            task, primed = str(requests[indices[0]].task_name), self.composer.priming is not None
+            task, primed = str(requests[indices[0]].task_name), self.builder.priming is not None
             for request in group:
                 self.record.add(task, prompt.settings, request, completions[request], primed=primed)
             answers = [Response.of(completions[each], prompt.text, strip=bool(self.think_end_token)) for each in group]
@@ -151,7 +147,7 @@ class PrimedLM(TemplateLM):
 
     def embed_prompts(self, instances: Sequence[Instance]) -> np.ndarray:
         """e_in of each distinct instance, [N, D]."""
-        contexts = [self.composer.bare_context(prompt) for prompt in self._prompts(instances)]
+        contexts = [self.builder.bare_context(prompt) for prompt in self._prompts(instances)]
         return np.stack(self.cached.embed_prompts(contexts))
 
     def probe(
@@ -171,7 +167,7 @@ class PrimedLM(TemplateLM):
             assert composer.priming is not None
             for task in tasks:
                 composer.priming.prepare(questions_of(task))
-        builder = replace(self._builder(), composer=next(iter(composers.values())))
+        builder = replace(self._builder(), builder=next(iter(composers.values())))
         return self._probe(composers, [prompt for prompt, _ in builder.build(instances)], only_saved)
 
     def loglikelihood(self, requests: list[Instance], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
@@ -183,8 +179,8 @@ class PrimedLM(TemplateLM):
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
         return self._score("loglikelihood_rolling", super().loglikelihood_rolling, requests, disable_tqdm)
 
-    def _composer_for(self, method: Method) -> Composer:
-        return Composer.create(
+    def _composer_for(self, method: Method) -> RequestBuilder:
+        return RequestBuilder.create(
             method,
             self.weights,
             self.tokenizer,
@@ -196,7 +192,7 @@ class PrimedLM(TemplateLM):
 
     def _builder(self) -> PromptBuilder:
         return PromptBuilder(
-            composer=self.composer,
+            builder=self.builder,
             generation_config=self.generation_config,
             default_budget=self.max_gen_toks,
             model_name=self.weights.name,
@@ -209,10 +205,10 @@ class PrimedLM(TemplateLM):
         return [prompt for prompt, _ in self._builder().build(instances)]
 
     def _compose(self, prompts: Sequence[Prompt]) -> list[list[Request]]:
-        return self.composer.compose(prompts, self.cached.embed_prompts, torch.initial_seed())  # lm-eval's --seed.
+        return self.builder.compose(prompts, self.cached.embed_prompts, torch.initial_seed())  # lm-eval's --seed.
 
     def _probe(
-        self, composers: Mapping[str, Composer], prompts: Sequence[Prompt], only_saved: bool = False
+        self, composers: Mapping[str, RequestBuilder], prompts: Sequence[Prompt], only_saved: bool = False
     ) -> dict[str, ProbeResult]:
         prompts, seed = shortened(prompts), torch.initial_seed()
         first = next(iter(composers.values()))
@@ -231,7 +227,7 @@ class PrimedLM(TemplateLM):
         return {name: results[name] for name in composers if name in results}
 
     def _probe_own_method(self, prompts: Sequence[Prompt]) -> None:
-        self.record.probe = result = self._probe({"": self.composer}, prompts)[""]
+        self.record.probe = result = self._probe({"": self.builder}, prompts)[""]
         if result.derailed:
             logger.warning(
                 "The probe found that this primer derails the model, which begins %r. The run goes ahead, and will "

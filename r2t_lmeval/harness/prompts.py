@@ -6,16 +6,16 @@ from dataclasses import dataclass, field, replace
 from lm_eval.api.instance import Instance
 from transformers import GenerationConfig
 
-from r2t_lmeval.decode.composer import Composer, Prompt
-from r2t_lmeval.decode.settings import BUDGET_NAMES, MAX_TRACE_TOKENS, Settings, resolve_settings
+from r2t_lmeval.engines.settings import BUDGET_NAMES, MAX_TRACE_TOKENS, Settings, resolve_settings
 from r2t_lmeval.harness.messages import Conversation
 from r2t_lmeval.harness.origins import question_of
 from r2t_lmeval.harness.task_checks import media_refusal
+from r2t_lmeval.method.prompt import Prompt, RequestBuilder
 
 
 @dataclass(frozen=True)
 class PromptBuilder:
-    composer: Composer
+    builder: RequestBuilder
     generation_config: GenerationConfig
     default_budget: int
     model_name: str
@@ -44,7 +44,7 @@ class PromptBuilder:
         images = media[0]["visual"] if media else []
         images = list(images) if isinstance(images, list | tuple) else [images]
 
-        chat, thinking, prefilled = self.composer.chat, self.composer.thinking, False
+        chat, thinking, prefilled = self.builder.chat, self.builder.thinking, False
         if isinstance(text, Conversation):
             prefilled = not text.add_generation_prompt
             text = chat.render(

@@ -1,101 +1,77 @@
-"""What one run did, for `config.r2t` in its results."""
+"""The record of a run: `config.r2t` in its results. The models write it, and the analysis reads it."""
 
-import logging
-from collections import Counter, defaultdict
-from collections.abc import Sequence
-from dataclasses import asdict
+from typing import Annotated, Any, Literal, Self
 
-from r2t_lmeval.decode.composer import Composer
-from r2t_lmeval.decode.engine import Activity, HeldModel
-from r2t_lmeval.decode.request import Completion, Request
-from r2t_lmeval.decode.settings import Settings
-from r2t_lmeval.method.probe_result import ProbeResult
+from pydantic import BaseModel, JsonValue
 
-logger = logging.getLogger(__name__)
+from r2t_lmeval import legacy
+from r2t_lmeval.method.probe import ProbeResult
+from r2t_lmeval.method.spec import MethodSpec, Mode
 
-STRAY_TRACES = 0.1  # A Base run in which a larger share of a task's samples think is no Base run.
+# Two runs can be compared if they agree in their setup. They may differ in treatment. An outcome is whatever then
+# happened: the treatment may have caused it, so it is reported and never withholds a verdict.
+Role = Literal["setup", "treatment", "outcome"]
 
 
-class RunRecord:
-    def __init__(self) -> None:
-        self.activity = Activity()
-        self.counts: Counter[str] = Counter()  # Of requests: primed, unprimed, cached and budget_shrunk.
-        self.probe: ProbeResult | None = None
-        self._settings: dict[str, Settings] = {}
-        self._totals: dict[str, Counter[str]] = defaultdict(Counter)  # By task.
-        self._rows_used: dict[str, set[int]] = defaultdict(set)
+class TaskRecord(BaseModel):
+    """One task's outcomes. Each share is of its samples."""
 
-    def add(self, task: str, settings: Settings, request: Request, completion: Completion, *, primed: bool) -> None:
-        self._settings[task] = settings
-        self.counts["primed" if primed else "unprimed"] += 1
-        self.counts["budget_shrunk"] += request.rules.budget < settings.budget
-        totals = self._totals[task]
-        totals["samples"] += 1
-        totals["tokens"] += len(completion.tokens)
-        totals["truncated"] += completion.finish_reason == "length"
-        totals["traced"] += completion.traced
-        totals["traced_unasked"] += completion.traced and request.rules.block != "open"
-        if request.context.primer:
-            self._rows_used[task].add(request.context.primer.rows_used)
+    tokens: float  # The mean.
+    truncated: float
+    traced: float
+    forced: float = 0.0  # Traces that think_budget closed.
+    # Of the rotation, for the problem that used fewest.
+    rows_used: int | None = None
+    rows_left_out: int | None = None
 
-    def merge(self, others: Sequence["RunRecord"]) -> None:
-        """Add the records of the other processes."""
-        for other in others:
-            self.counts.update(other.counts)
-            self.probe = self.probe or other.probe
-            self.activity.engines |= other.activity.engines
-            self.activity.counters.add(other.activity.counters)
-            self._settings |= other._settings
-            for task, totals in other._totals.items():
-                self._totals[task].update(totals)
-                self._rows_used[task] |= other._rows_used[task]
 
-    def summary(self, composer: Composer, model: HeldModel, seed: int) -> dict[str, object]:
-        counters, engines, rotation = self.activity.counters, self.activity.engines, composer.method.rotation
-        mode_asked = "reasoning" if composer.thinking else "base"
-        return {
-            "backend": model.backend,
-            "device": model.device,
-            "arithmetic": model.arithmetic,
-            "engine": "+".join(sorted(engines)) or "none",
-            "engine_reason": "; ".join(engines.values()) or "nothing had to be generated",
-            **{name: self.counts[name] for name in ("primed", "unprimed", "cached", "budget_shrunk")},
-            "set_aside": counters.preempted,
-            "tokens_per_step": counters.tokens / counters.steps if counters.steps else 1.0,
-            "mode": "reasoning" if self._thought_unasked() else mode_asked,
-            "mode_asked": mode_asked,
-            **composer.method.spec.record(),
-            "rotation_digest": rotation.digest if rotation else None,
-            "chat_template_applied": bool(composer.chat.template),
-            "context_length": composer.context_length,
-            "seed": seed,
-            "sampling": {task: settings.record() for task, settings in self._settings.items()},
-            "tasks": {task: self._task_summary(task, composer) for task in self._totals},
-            "probe": asdict(self.probe) if self.probe else None,
-        }
+class RunRecord(BaseModel):
+    # The method's arguments in force. Each has its role from `MethodSpec`, and is stored under its own name.
+    method: dict[str, JsonValue] = {}
 
-    def log(self, composer: Composer) -> None:
-        logger.info(
-            "%d requests were primed and %d were not (log-likelihood requests never are); %d came from the cache.",
-            self.counts["primed"],
-            self.counts["unprimed"],
-            self.counts["cached"],
-        )
-        for task, totals in self._totals.items():
-            if totals["truncated"]:
-                logger.info("%s: %d of %d samples ran out of budget.", task, totals["truncated"], totals["samples"])
-        if not composer.thinking and self._thought_unasked():
-            logger.warning("The model wrote traces although thinking was off, so the run is recorded as Reasoning.")
+    backend: Annotated[str, "setup"] = "hf"
+    arithmetic: Annotated[str | None, "setup"] = None  # The dtype that the model computed in.
+    # The mode that was asked for, unless the model thought in Base mode with no treatment at all.
+    mode: Annotated[Mode, "setup"]
+    mode_asked: Annotated[Mode, "setup"]
+    chat_template_applied: Annotated[bool, "setup"] = True
+    context_length: Annotated[int | None, "setup"] = None
+    sampling: Annotated[dict[str, dict[str, Any]], "setup"] = {}  # The generation settings, by task.
 
-    def _thought_unasked(self) -> bool:
-        return any(totals["traced_unasked"] > STRAY_TRACES * totals["samples"] for totals in self._totals.values())
+    rotation_digest: Annotated[str | None, "treatment"] = None
+    traces: Annotated[str | None, "treatment"] = None  # Those that the rotation was fitted on: correct, wrong or all.
+    seed: Annotated[int | None, "treatment"] = None
 
-    def _task_summary(self, task: str, composer: Composer) -> dict[str, float | None]:
-        """Where problems differ in the rows that they use, those of the problem that used fewest."""
-        totals, rotation = self._totals[task], composer.method.rotation
-        used = min(self._rows_used[task], default=None)
-        return {
-            **{name: totals[name] / totals["samples"] for name in ("tokens", "truncated", "traced")},
-            "rows_used": used,
-            "rows_left_out": len(rotation.inputs) - used if rotation and used else None,
-        }
+    device: Annotated[str, "outcome"] = ""
+    engine: Annotated[str, "outcome"] = "none"
+    engine_reason: Annotated[str, "outcome"] = ""
+    primed: Annotated[int, "outcome"] = 0  # These five count requests.
+    unprimed: Annotated[int, "outcome"] = 0
+    cached: Annotated[int, "outcome"] = 0
+    budget_shrunk: Annotated[int, "outcome"] = 0
+    set_aside: Annotated[int, "outcome"] = 0
+    generated_tokens: Annotated[int | None, "outcome"] = None  # By this run, and not taken from a cache.
+    tokens_per_step: Annotated[float, "outcome"] = 1.0
+    tasks: Annotated[dict[str, TaskRecord], "outcome"] = {}
+    probe: Annotated[ProbeResult | None, "outcome"] = None
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        """Read what this release or an earlier one wrote."""
+        method = {name: stored[name] for name in MethodSpec.model_fields if name in stored}
+        return cls.model_validate(legacy.upgrade_record(stored) | {"method": method})
+
+    def to_json(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude={"method"}) | self.method
+
+    def values(self, role: Role) -> dict[str, Any]:
+        """The fields that have this role. One that is not in force, or that an earlier release lacked, is left out."""
+        own = [name for name, field in type(self).model_fields.items() if role in field.metadata]
+        method = {"setup": MethodSpec.shared_fields(), "treatment": MethodSpec.treatment_fields(), "outcome": ()}[role]
+        values = {name: self.method.get(name) for name in method} | {name: getattr(self, name) for name in own}
+        return {name: value for name, value in values.items() if value is not None}
+
+    @property
+    def treatment(self) -> dict[str, JsonValue]:
+        """The method's arguments that set the run apart from the baseline, which has none."""
+        return {name: value for name, value in self.values("treatment").items() if name in self.method}

@@ -9,8 +9,8 @@ from typing import Any
 from lm_eval.api.metrics import mean
 from lm_eval.api.task import ConfigurableTask
 
-from r2t_lmeval.decode.settings import BUDGET_NAMES, budget_in, is_greedy
 from r2t_lmeval.digest import digest
+from r2t_lmeval.engines.settings import BUDGET_NAMES, budget_in, is_greedy
 from r2t_lmeval.errors import R2TError, check_count
 from r2t_lmeval.harness import patches  # noqa: F401  (With stock `hf`, this is what shortens our errors.)
 from r2t_lmeval.harness.answers import Generation, describe_generation, final_answer

@@ -5,7 +5,7 @@ import logging
 import transformers
 from lm_eval.api.task import Task
 
-from r2t_lmeval.decode.settings import budget_in, resolve_settings
+from r2t_lmeval.engines.settings import budget_in, resolve_settings
 from r2t_lmeval.errors import R2TError
 from r2t_lmeval.harness import patches
 
@@ -18,7 +18,7 @@ def check_task(name: str, task: Task, *, model: str, takes_images: bool, allows_
     if task.OUTPUT_TYPE != "generate_until":
         return
     resolve_settings(task.config.generation_kwargs or {}, transformers.GenerationConfig(), default_budget=1)
-    budget_in(patches.typed_arguments(task))
+    budget_in(patches.cli_gen_kwargs(task))
     if (task.config.metadata or {}).get("repeats", task.config.repeats) != task.config.repeats:
         logger.warning("%s is not an r2t task, so it ignores `repeats` and is scored on one sample.", name)
     if task.config.gen_prefix and not allows_prefix:

@@ -19,7 +19,7 @@ INSTALL = "Install it with `pip install '.[vllm]'` in the checkout of r2t-lmeval
 
 REQUIRED = {
     "enable_prompt_embeds": True,
-    "worker_extension_cls": "r2t_lmeval.decode.vllm.worker.WorkerExtension",
+    "worker_extension_cls": "r2t_lmeval.engines.vllm.worker.WorkerExtension",
     "scheduling_policy": "priority",
 }
 # Mistral's own formats would hide the chat template, and load other files than those that were fingerprinted.

@@ -18,18 +18,18 @@ require_vllm()  # Before the imports that would fail without it.
 from lm_eval.models.vllm_causallms import VLLM
 from vllm.platforms import current_platform
 
-from r2t_lmeval.decode.engine import HeldModel
-from r2t_lmeval.decode.vllm import lifetime
-from r2t_lmeval.decode.vllm.driver import Driver
-from r2t_lmeval.decode.vllm.engine import VLLMEngine
-from r2t_lmeval.decode.vllm.parameters import VLLMGenerationConfig
-from r2t_lmeval.decode.vllm.selfcheck import check_engine
-from r2t_lmeval.decode.vocabulary import Vocabulary
+from r2t_lmeval.engines.protocol import ModelInfo
+from r2t_lmeval.engines.sequence import Vocabulary
+from r2t_lmeval.engines.vllm import lifetime
+from r2t_lmeval.engines.vllm.driver import Driver
+from r2t_lmeval.engines.vllm.engine import VLLMEngine
+from r2t_lmeval.engines.vllm.parameters import VLLMGenerationConfig
+from r2t_lmeval.engines.vllm.selfcheck import check_engine
+from r2t_lmeval.engines.vllm.weights import CheckpointWeights
 from r2t_lmeval.errors import R2TError
 from r2t_lmeval.harness.loading import load_processor
 from r2t_lmeval.harness.primed_lm import PrimedLM
 from r2t_lmeval.method.chat import takes_images
-from r2t_lmeval.method.checkpoint_weights import CheckpointWeights
 from r2t_lmeval.method.method import Method
 
 
@@ -118,13 +118,13 @@ class VLLMR2T(PrimedLM, _StockVLLM):
         if hasattr(self, "cached"):
             del self.cached  # It holds the engine.
 
-    def _describe(self, weights: CheckpointWeights) -> HeldModel:
+    def _describe(self, weights: CheckpointWeights) -> ModelInfo:
         config = self.model.llm_engine.vllm_config
         model, workers = config.model_config, config.parallel_config.world_size
         arithmetic = str(model.dtype).removeprefix("torch.")
         # Some families scale their positions by the context's length.
         settled = arithmetic, model.quantization, config.cache_config.cache_dtype, model.max_model_len
-        return HeldModel(
+        return ModelInfo(
             weights=weights,
             backend="vllm",
             device=f"{current_platform.device_type} ({workers} vLLM worker{'s' if workers > 1 else ''})",

@@ -13,8 +13,8 @@ import transformers
 from PIL.Image import Image
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase, ProcessorMixin
 
+from r2t_lmeval.engines.delimiters import THINK_UNASKED, Delimiters, family_of
 from r2t_lmeval.errors import R2TError
-from r2t_lmeval.method.delimiters import THINK_UNASKED, Delimiters, family_of
 
 IMAGE_PLACEHOLDER = "<image>"
 SAMPLE_QUESTION = "<question>"

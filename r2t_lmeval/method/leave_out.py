@@ -9,8 +9,8 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from r2t_lmeval.digest import digest
-from r2t_lmeval.method.provenance import Origin
 from r2t_lmeval.method.rotation import Rotation
+from r2t_lmeval.method.rotation_file import Origin
 from r2t_lmeval.method.spec import HoldOut
 
 # All but letters, digits, a decimal point and the signs that change a sum.

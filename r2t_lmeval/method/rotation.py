@@ -16,7 +16,7 @@ from r2t_lmeval.errors import R2TError, check_choice
 from r2t_lmeval.files import write_atomically
 from r2t_lmeval.method import rotation_file
 from r2t_lmeval.method.procrustes import SOLVERS, OrthogonalMap
-from r2t_lmeval.method.provenance import Origin, Provenance
+from r2t_lmeval.method.rotation_file import Origin, Provenance
 from r2t_lmeval.method.spec import Pairs
 
 if TYPE_CHECKING:  # Reading a rotation needs no torch.

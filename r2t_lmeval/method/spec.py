@@ -17,11 +17,15 @@ CONTROLS = ("mean", "input", "random", "shuffled", "empty")
 PRIMERS = ("rotated", "soft", *CONTROLS)
 USER_FUNCTION = re.compile(r"(?P<file>.+\.py):(?P<name>\w+)")
 
+Mode = Literal["base", "reasoning"]
+MODES: tuple[Mode, ...] = ("base", "reasoning")
 Layout = Literal["closed", "open"]
 Solver = Literal["nearest", "svd"]
 Pairs = Literal["examples", "dataset_means"]
 HoldOut = Literal["benchmark", "problem"]
 
+MAX_WAITS = 64
+ROTATION_FIELDS = ("solver", "pairs", "max_pairs", "hold_out", "drop_outliers")  # They act on a rotation alone.
 SHARED = "shared"  # Marks a field that a baseline has too. Every other field is part of the treatment.
 Text = Annotated[str, BeforeValidator(str)]  # lm-eval turns what looks like a number into one.
 Date = Annotated[datetime.date, BeforeValidator(lambda value: datetime.date.fromisoformat(str(value)))]
@@ -33,10 +37,13 @@ def _not_a_truth_value(value: object) -> object:
     return value
 
 
+Count = Annotated[int, BeforeValidator(_not_a_truth_value)]
+
+
 class MethodSpec(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    rotation: str | None = None  # Its file. None is the unprimed baseline.
+    rotation: str | None = None  # Its file.
     primer: str = "rotated"
     layout: Layout = "closed"
     solver: Solver | None = None  # None is the rotation's own, as for `pairs`.
@@ -44,6 +51,12 @@ class MethodSpec(BaseModel):
     scale: Annotated[float, BeforeValidator(_not_a_truth_value), Field(allow_inf_nan=False)] = 1.0
     max_pairs: Annotated[int, Field(ge=2)] | None = None
     hold_out: HoldOut = "benchmark"
+    drop_outliers: Annotated[Count, Field(ge=0)] = 0
+    think_text: Text | None = None
+    answer_text: Text | None = None
+    think_budget: Annotated[Count, Field(ge=1)] | None = None
+    waits: Annotated[Count, Field(ge=0, le=MAX_WAITS)] = 0
+    wait_text: Text = "Wait"
 
     enable_thinking: Annotated[bool | None, SHARED] = None
     think_open: Annotated[Text | None, SHARED] = None
@@ -75,12 +88,38 @@ class MethodSpec(BaseModel):
         """The fields on which two runs must agree if they are to be compared."""
         return tuple(name for name, field in cls.model_fields.items() if SHARED in field.metadata)
 
+    @property
+    def has_block(self) -> bool:
+        """Whether the prompt is followed by a think block of ours, in place of the template's."""
+        return self.rotation is not None or self.primer != "rotated" or self.think_text is not None
+
+    @property
+    def has_vectors(self) -> bool:
+        return self.has_block and self.primer != "empty" and self.think_text is None
+
+    @property
+    def needs_fit(self) -> bool:
+        """Whether it cannot run without a rotation. A user's function is given one only if there is one."""
+        is_built_in = self.primer in PRIMERS and self.primer != "empty" and self.think_text is None
+        return is_built_in or self.drop_outliers > 0
+
+    def treatment(self) -> dict[str, object]:
+        """The treatment's fields that are in force, as JSON values. The baseline has none."""
+        in_force = {
+            **dict.fromkeys(ROTATION_FIELDS, self.rotation is not None),
+            "primer": self.has_block and self.think_text is None,
+            "layout": self.has_block,
+            "scale": self.has_vectors,
+            "waits": self.waits > 0,
+            "wait_text": self.waits > 0,
+        }
+        values = self.model_dump(mode="json", include=set(self.treatment_fields()), exclude_none=True)
+        return {name: value for name, value in values.items() if in_force.get(name, True)}
+
     def record(self) -> dict[str, object]:
-        """The fields as JSON values. A baseline has no treatment."""
-        values = self.model_dump(mode="json")
-        if self.rotation is None:
-            values |= dict.fromkeys(self.treatment_fields())
-        return values
+        """Every field as a JSON value, with None for those that are not in force."""
+        shared = self.model_dump(mode="json", include=set(self.shared_fields()))
+        return dict.fromkeys(self.treatment_fields()) | self.treatment() | shared
 
     @field_validator("primer")
     @classmethod

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from transformers import PreTrainedConfig
 
-from r2t_lmeval.decode.devices import warn_of_unusable_gpu
+from r2t_lmeval.engines.devices import warn_of_unusable_gpu
 from r2t_lmeval.harness.arguments import engine_options, location, read_config
 from r2t_lmeval.harness.model import R2TLM
 from r2t_lmeval.harness.primed_lm import PrimedLM

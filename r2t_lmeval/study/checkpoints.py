@@ -8,18 +8,17 @@ from pathlib import Path
 
 from transformers.utils import cached_file
 
-from r2t_lmeval.decode.request import Listener
+from r2t_lmeval.engines.cache import Store
+from r2t_lmeval.engines.delimiters import Delimiters
+from r2t_lmeval.engines.protocol import Listener
 from r2t_lmeval.errors import R2TError
 from r2t_lmeval.harness.loading import load_tokenizer, takes_images
 from r2t_lmeval.harness.primed_lm import PrimedLM
-from r2t_lmeval.harness.store import Store
 from r2t_lmeval.harness.task_checks import check_task
 from r2t_lmeval.method.chat import SAMPLE_QUESTION, Chat
-from r2t_lmeval.method.delimiters import Delimiters
 from r2t_lmeval.method.method import Method, RotationLike
-from r2t_lmeval.method.provenance import Mode
 from r2t_lmeval.method.rotation import Rotation
-from r2t_lmeval.method.spec import MethodSpec
+from r2t_lmeval.method.spec import MethodSpec, Mode
 from r2t_lmeval.study.backends import open_checkpoint
 from r2t_lmeval.study.options import RunOptions
 from r2t_lmeval.study.task_loading import LoadedTask

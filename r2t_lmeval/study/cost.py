@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from r2t_lmeval.analysis.power import detectable_effects
 from r2t_lmeval.analysis.runs import load_run
 from r2t_lmeval.analysis.study_manifest import BASELINE
-from r2t_lmeval.decode.devices import default_device, describe_device
-from r2t_lmeval.decode.settings import budget_in
+from r2t_lmeval.engines.devices import default_device, describe_device
+from r2t_lmeval.engines.settings import budget_in
 from r2t_lmeval.errors import R2TError
 from r2t_lmeval.harness import patches
 from r2t_lmeval.harness.task import R2TTask
-from r2t_lmeval.method.provenance import Mode
+from r2t_lmeval.method.spec import Mode
 from r2t_lmeval.study.options import BACKENDS
 from r2t_lmeval.study.plan import Plan
 from r2t_lmeval.study.task_loading import LoadedTask
@@ -104,7 +104,7 @@ class Cost:
 def _budget(mode: Mode, loaded: LoadedTask) -> float | None:
     """A stock task's own budget does not bound a trace."""
     task = loaded.task
-    budget = budget_in(patches.typed_arguments(task))
+    budget = budget_in(patches.cli_gen_kwargs(task))
     if budget is None and (mode == "base" or isinstance(task, R2TTask)):
         budget = budget_in(task.config.generation_kwargs)
     return budget if isinstance(budget, int | float) else None

@@ -9,8 +9,8 @@ from r2t_lmeval.analysis.inspection import summarise
 from r2t_lmeval.digest import digest
 from r2t_lmeval.errors import R2TError, check_count
 from r2t_lmeval.files import user_cache_folder
-from r2t_lmeval.method.provenance import Mode
 from r2t_lmeval.method.rotation import Rotation
+from r2t_lmeval.method.spec import Mode
 from r2t_lmeval.study.checkpoints import Checkpoints
 from r2t_lmeval.study.fitting import collect_traces, fit_rotation, grading_metric
 from r2t_lmeval.study.options import PROBLEMS_PER_TASK, RunOptions, TaskSpec

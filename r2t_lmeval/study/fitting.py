@@ -9,13 +9,13 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.metrics import mean
 
 from r2t_lmeval.digest import digest
+from r2t_lmeval.engines.delimiters import Delimiters
 from r2t_lmeval.errors import R2TError
 from r2t_lmeval.harness.origins import question_of, questions_of
 from r2t_lmeval.harness.primed_lm import PrimedLM
-from r2t_lmeval.harness.record import STRAY_TRACES
-from r2t_lmeval.method.delimiters import Delimiters
-from r2t_lmeval.method.provenance import Provenance, Source
+from r2t_lmeval.harness.tally import STRAY_TRACES
 from r2t_lmeval.method.rotation import MIN_ROWS, Rotation
+from r2t_lmeval.method.rotation_file import Provenance, Source
 from r2t_lmeval.study.task_loading import LoadedTask, begin_run
 
 
@@ -54,7 +54,7 @@ def collect_traces(model: PrimedLM, tasks: Sequence[LoadedTask], count: int | No
     begin_run(model, tasks)
     chosen = [(loaded, instance) for loaded in tasks for instance in _choose_problems(model, loaded, count)]
     outcomes = _try_problems(model, chosen)
-    _check_delimiters(outcomes, model.composer.delimiters)
+    _check_delimiters(outcomes, model.builder.delimiters)
     kept = [index for index, outcome in enumerate(outcomes) if outcome.is_kept(kind)]
     if len(kept) < MIN_ROWS:
         closed = sum(outcome.embedding is not None for outcome in outcomes)
@@ -77,7 +77,7 @@ def collect_traces(model: PrimedLM, tasks: Sequence[LoadedTask], count: int | No
 
 def fit_rotation(model: PrimedLM, traces: Traces, settings: str = "") -> Rotation:
     """Pair the traces with e_in of `model`, in the mode that it is set to."""
-    composer = model.composer
+    composer = model.builder
     provenance = Provenance(
         model=model.weights.name,
         weights=model.weights.fingerprint(),

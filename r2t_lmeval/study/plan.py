@@ -8,9 +8,9 @@ from r2t_lmeval.analysis.studies import condition_name
 from r2t_lmeval.analysis.study_manifest import Cell, Manifest
 from r2t_lmeval.errors import R2TError
 from r2t_lmeval.method.method import load_function
-from r2t_lmeval.method.provenance import Mode, Source
 from r2t_lmeval.method.rotation import MIN_ROWS, Rotation
-from r2t_lmeval.method.spec import MethodSpec
+from r2t_lmeval.method.rotation_file import Source
+from r2t_lmeval.method.spec import MethodSpec, Mode
 from r2t_lmeval.study.checkpoints import Checkpoints
 from r2t_lmeval.study.conditions import UNPRIMED, Condition
 from r2t_lmeval.study.fitting import grading_metric

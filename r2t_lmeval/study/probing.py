@@ -10,17 +10,15 @@ from pathlib import Path
 from r2t_lmeval import demo
 from r2t_lmeval.analysis.table import Table
 from r2t_lmeval.analysis.wording import PROBE_HEADER, probe_cells
-from r2t_lmeval.decode.probe import PROBLEMS
 from r2t_lmeval.errors import R2TError
 from r2t_lmeval.files import user_cache_folder
 from r2t_lmeval.harness.origins import questions_of
 from r2t_lmeval.harness.primed_lm import PrimedLM
 from r2t_lmeval.method.method import Method
 from r2t_lmeval.method.primer import Priming
-from r2t_lmeval.method.probe_result import ProbeResult
-from r2t_lmeval.method.provenance import Mode
+from r2t_lmeval.method.probe import PROBLEMS, ProbeResult
 from r2t_lmeval.method.rotation import Rotation
-from r2t_lmeval.method.spec import PRIMERS
+from r2t_lmeval.method.spec import PRIMERS, Mode
 from r2t_lmeval.study.checkpoints import Checkpoints
 from r2t_lmeval.study.options import CUSTOM_TASK, RunOptions, TaskSpec
 from r2t_lmeval.study.processes import is_first_process

@@ -8,7 +8,7 @@ from statistics import fmean
 
 from tqdm import tqdm
 
-from r2t_lmeval.decode.request import Completion, Listener, Request
+from r2t_lmeval.engines.protocol import Completion, Listener, Request
 
 FORMAT = "{percentage:3.0f}%|{bar:12}| {n_fmt} of about {total_fmt} tokens, {remaining} left: {desc}"
 LEAST_LEFT = 0.25  # The share of a usual answer that an unfinished one is taken to need yet.

@@ -7,11 +7,11 @@ from pathlib import Path
 from r2t_lmeval.analysis import study_manifest
 from r2t_lmeval.analysis.report import write_report
 from r2t_lmeval.analysis.studies import condition_name
+from r2t_lmeval.engines.delimiters import Delimiters
 from r2t_lmeval.errors import R2TError
 from r2t_lmeval.harness import patches
-from r2t_lmeval.method.delimiters import Delimiters
-from r2t_lmeval.method.provenance import Mode
 from r2t_lmeval.method.rotation import Rotation
+from r2t_lmeval.method.spec import Mode
 from r2t_lmeval.study.conditions import UNPRIMED
 from r2t_lmeval.study.cost import Cost
 from r2t_lmeval.study.fitting import Traces, collect_traces, fit_rotation

@@ -9,12 +9,12 @@ from typing import Any
 from lm_eval.api.instance import Instance
 
 from r2t_lmeval.analysis.study_manifest import Status
-from r2t_lmeval.decode.request import Request
+from r2t_lmeval.engines.protocol import Request
 from r2t_lmeval.harness.origins import questions_of
 from r2t_lmeval.harness.primed_lm import PrimedLM
 from r2t_lmeval.method.method import Method
-from r2t_lmeval.method.probe_result import ProbeResult
-from r2t_lmeval.method.provenance import Mode
+from r2t_lmeval.method.probe import ProbeResult
+from r2t_lmeval.method.spec import Mode
 from r2t_lmeval.study.cells import CellRun
 from r2t_lmeval.study.conditions import UNPRIMED, Condition
 from r2t_lmeval.study.plan import Plan, PlannedCell
@@ -94,8 +94,8 @@ def _state(setup: ModeSetup, cell: PlannedCell, instances: Sequence[Instance]) -
     model = setup.model(cell.condition)
     if run := setup.cell_run(cell, model).finished_run(model):
         return CellState("finished", results=run.path.name, recorded_mode=run.setup.mode)
-    if model.composer.priming:
-        model.composer.priming.prepare(questions_of(cell.loaded.task))
+    if model.builder.priming:
+        model.builder.priming.prepare(questions_of(cell.loaded.task))
     requests = model.compose(instances)
     missing = len(requests) - len(model.cached.saved_completions(requests))
     has_no_vectors = cell.condition is not UNPRIMED and not any(request.context.primer for request in requests)

@@ -6,7 +6,7 @@ from benchmarks.synthetic_runs import planned_cell, sample_lines, write_cell, wr
 from r2t_lmeval.analysis.conclusion import conclude
 from r2t_lmeval.analysis.findings import load_findings
 from r2t_lmeval.analysis.pooled import PooledFindings
-from r2t_lmeval.method.probe_result import ProbeResult
+from r2t_lmeval.method.probe import ProbeResult
 
 
 def cells(folder, right, task="t", mode="base", problems=20, **recorded):

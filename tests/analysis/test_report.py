@@ -16,9 +16,9 @@ from r2t_lmeval.analysis.compare import compare_runs
 from r2t_lmeval.analysis.report import report_studies, write_report
 from r2t_lmeval.analysis.table import Table
 from r2t_lmeval.errors import R2TError
-from r2t_lmeval.method.probe_result import ProbeResult
-from r2t_lmeval.method.provenance import Origin, Provenance, Source
+from r2t_lmeval.method.probe import ProbeResult
 from r2t_lmeval.method.rotation import Rotation
+from r2t_lmeval.method.rotation_file import Origin, Provenance, Source
 
 MARKUP = '</pre><script>alert(1)</script><img src="x"> {{ 7 * 7 }} &amp;'
 LABEL = "=SUM(A1) <i>50%</i> $a_b & \\input{x}\x1b[2J"

@@ -7,7 +7,7 @@ from benchmarks.synthetic_runs import planned_cell, sample_lines, write_cell, wr
 from r2t_lmeval.analysis.report import write_report
 from r2t_lmeval.analysis.study_manifest import Cell, Manifest
 from r2t_lmeval.errors import R2TError
-from r2t_lmeval.method.probe_result import ProbeResult
+from r2t_lmeval.method.probe import ProbeResult
 
 
 def lines(right):

@@ -149,7 +149,7 @@ def test_a_rotation_is_loaded_from_the_hub(monkeypatch):
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     assert Rotation.load("hf://owner/repo/a/b.safetensors").digest == Rotation.load(REASONING).digest
-    assert tiny.load(tiny.DEMO_MODEL, "hf://owner/repo@v1/b.safetensors").composer.priming
+    assert tiny.load(tiny.DEMO_MODEL, "hf://owner/repo@v1/b.safetensors").builder.priming
     assert asked == [("owner/repo", "a/b.safetensors", None), ("owner/repo", "b.safetensors", "v1")]
     for name, message in [("hf://owner/other/b", "hf auth login"), ("hf://owner/repo", "OWNER/REPO/FILE")]:
         with pytest.raises(R2TError, match=message):

@@ -11,8 +11,8 @@ from PIL import Image
 
 import r2t_lmeval
 from r2t_lmeval import R2TError, Rotation
-from r2t_lmeval.decode.hooks import injected
-from r2t_lmeval.decode.prefill import PromptReader
+from r2t_lmeval.engines.forward import injected
+from r2t_lmeval.engines.prefill import PromptReader
 
 PROMPTS = [f"Question {index}: " + "and so on, " * index for index in range(9)]
 ENGINES = ["paged", "generate"]

@@ -45,7 +45,7 @@ def test_a_stock_models_draft_is_not_run_either(executor):
 
 
 def test_code_needs_consent_and_an_executor_before_any_generation(checkpoint, tmp_path, monkeypatch):
-    monkeypatch.delattr("r2t_lmeval.decode.auto_engine.AutoEngine.complete")
+    monkeypatch.delattr("r2t_lmeval.engines.auto.AutoEngine.complete")
     with pytest.raises(ValueError, match="confirm_run_unsafe_code"):
         tiny.evaluate(tiny.load(checkpoint("qwen3")), ["r2t_bigcodebench"])
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "empty"))

@@ -156,7 +156,7 @@ def test_runs_that_share_a_cache_never_get_each_others_answers(tmp_path, checkpo
 
 
 def test_one_changed_weight_changes_the_cache_key():
-    from r2t_lmeval.method.weights import exact_digest
+    from r2t_lmeval.engines.identity import exact_digest
 
     model = tiny.load(tiny.DEMO_MODEL).model
     before = exact_digest(model)
@@ -179,7 +179,7 @@ def test_log_likelihoods_are_cached_by_model(stock_tasks, tmp_path, checkpoint):
 
 
 def test_an_interrupted_run_and_more_repeats_generate_only_what_is_missing(tmp_path, monkeypatch):
-    from r2t_lmeval.decode.progress import Progress
+    from r2t_lmeval.engines.progress import Progress
 
     options, finish, finished = {"use_cache": str(tmp_path / "cache")}, Progress.finish, []
 
@@ -261,7 +261,7 @@ def test_a_prefilled_answer_is_refused_when_primed_and_is_stocks_when_not(stock_
     ],
 )
 def test_bad_input_is_named_before_any_generation(options, message, monkeypatch):
-    monkeypatch.delattr("r2t_lmeval.decode.auto_engine.AutoEngine.complete")
+    monkeypatch.delattr("r2t_lmeval.engines.auto.AutoEngine.complete")
     with pytest.raises(R2TError, match=message):
         demo(**options)
 
@@ -273,7 +273,7 @@ def test_a_rotation_of_another_model_is_refused(checkpoint, tmp_path):
     tuned.model.get_decoder().layers[2].mlp.up_proj.weight.data *= 1.02
     with pytest.raises(R2TError, match="different model"):
         tiny.load(tuned.model, BASE)
-    assert tiny.load(str(shutil.copytree(tiny.DEMO_MODEL, Path(tmp_path / "moved"))), BASE).composer.priming
+    assert tiny.load(str(shutil.copytree(tiny.DEMO_MODEL, Path(tmp_path / "moved"))), BASE).builder.priming
 
 
 @pytest.mark.slow

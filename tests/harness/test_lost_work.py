@@ -12,8 +12,8 @@ import tiny
 from lm_eval.__main__ import cli_evaluate
 
 from r2t_lmeval import R2TError, Rotation
-from r2t_lmeval.decode.progress import Progress
-from r2t_lmeval.harness.store import Store
+from r2t_lmeval.engines.cache import Store
+from r2t_lmeval.engines.progress import Progress
 
 pytestmark = pytest.mark.usefixtures("quick_harness")
 BASE = tiny.DEMO_ROTATIONS["base"]
@@ -41,7 +41,7 @@ def lm_eval(monkeypatch):
 
 @pytest.mark.parametrize("model", ["hf-r2t", "hf"])
 def test_an_output_folder_that_cannot_be_written_is_refused_before_generating(lm_eval, tmp_path, monkeypatch, model):
-    monkeypatch.delattr("r2t_lmeval.decode.auto_engine.AutoEngine.complete")
+    monkeypatch.delattr("r2t_lmeval.engines.auto.AutoEngine.complete")
     monkeypatch.setattr("lm_eval.models.huggingface.HFLM._model_generate", None)
     (tmp_path / "file").touch()
     with pytest.raises(R2TError, match="Cannot write"):

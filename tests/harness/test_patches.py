@@ -55,9 +55,9 @@ def test_the_older_form_of_a_task_dict_is_supervised_too():
 
 def test_gen_kwargs_are_told_from_the_tasks_own(stock_tasks):
     task = load_task("local_gen", stock_tasks)["tasks"]["local_gen"]
-    assert patches.typed_arguments(task) == {}
+    assert patches.cli_gen_kwargs(task) == {}
     tiny.evaluate(OfflineDummy(), [task], gen_kwargs="max_new_tokens=7", limit=1)
-    assert patches.typed_arguments(task) == {"max_new_tokens": 7}
+    assert patches.cli_gen_kwargs(task) == {"max_new_tokens": 7}
 
 
 def test_the_stock_cache_is_neither_read_nor_written_once_bypassed(tmp_path):

@@ -9,9 +9,9 @@ import tiny
 import transformers
 
 from r2t_lmeval import R2TError
+from r2t_lmeval.engines.delimiters import HARMONY_CHANNELS, KIMI_TAGS, MISTRAL_TAGS, SEED_TAGS, Delimiters
 from r2t_lmeval.harness.answers import check_traces_stay_visible, final_answer
 from r2t_lmeval.harness.loading import load_tokenizer
-from r2t_lmeval.method.delimiters import HARMONY_CHANNELS, KIMI_TAGS, MISTRAL_TAGS, SEED_TAGS, Delimiters
 
 pytestmark = pytest.mark.usefixtures("quick_harness")
 PLAIN = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
@@ -115,12 +115,12 @@ def test_an_answer_that_only_begins_like_a_trace_is_graded(checkpoint, tmp_path,
 )
 def test_other_families_templates(shared, checkpoint, name, opener, has_base_mode):
     template = (shared / "other_families" / f"{name}.jinja").read_text()
-    assert model_with(checkpoint, template).composer.thinking
+    assert model_with(checkpoint, template).builder.thinking
     model = model_with(checkpoint, template, rotation=tiny.random_rotation(), enable_thinking=False)
-    assert model.composer.thinking != has_base_mode
+    assert model.builder.thinking != has_base_mode
     (request,) = model.compose(tiny.instances(["QUESTION"]))
     ending = model.tokenizer.decode(request.context.tokens).partition("QUESTION")[2]
-    closer = model.composer.delimiters.closer
+    closer = model.builder.delimiters.closer
     assert ending.endswith(f"{opener}<pad>{closer}")
     assert ending.count(closer.strip()) == 1
 

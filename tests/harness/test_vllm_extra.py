@@ -1,4 +1,4 @@
-"""What holds whether or not vLLM is installed. tests/decode/vllm_backend has the rest."""
+"""What holds whether or not vLLM is installed. tests/engines/vllm_backend has the rest."""
 
 import tomllib
 from importlib import metadata
@@ -53,4 +53,4 @@ def test_the_check_of_arguments_names_the_extra(found, cause):
 def test_the_extra_pins_the_version_that_is_tested():
     project = tomllib.loads((tiny.ROOT / "pyproject.toml").read_text())["project"]
     assert project["optional-dependencies"]["vllm"] == [f"vllm=={VLLM_VERSION}"]
-    assert f"vllm=={VLLM_VERSION}" in (tiny.ROOT / "tests/decode/vllm_backend/requirements.txt").read_text().split()
+    assert f"vllm=={VLLM_VERSION}" in (tiny.ROOT / "tests/engines/vllm_backend/requirements.txt").read_text().split()

@@ -15,9 +15,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from r2t_lmeval import R2TError, Rotation
+from r2t_lmeval.engines.identity import SAMPLES_PER_TENSOR, Weights
+from r2t_lmeval.engines.vllm.weights import CheckpointWeights
 from r2t_lmeval.method import checkpoint_weights
-from r2t_lmeval.method.checkpoint_weights import CheckpointWeights
-from r2t_lmeval.method.weights import SAMPLES_PER_TENSOR, Weights
 
 EXPERTS = {"num_experts_per_tok": 2, "head_dim": 16}
 FAMILIES = {

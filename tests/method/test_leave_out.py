@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import r2t_lmeval
 from r2t_lmeval import R2TError, Rotation
 from r2t_lmeval.method.leave_out import LeaveOut, Question
-from r2t_lmeval.method.provenance import Provenance, Source
+from r2t_lmeval.method.rotation_file import Provenance, Source
 
 pytestmark = pytest.mark.usefixtures("quick_harness")
 SUMS = [json.loads(line) for line in Path(tiny.DEMO_PROBLEMS["sums"]).read_text().splitlines()]
@@ -127,7 +127,7 @@ def test_a_fine_tune_is_refused_when_it_is_quantised_too(tmp_path):
     # Fitted on the quantised model, it serves the original and not the fine-tune.
     provenance = dataclasses.replace(rotation.provenance, weights=quantised.weights.fingerprint())
     on_quantised = dataclasses.replace(rotation, provenance=provenance)
-    assert tiny.load(tiny.DEMO_MODEL, on_quantised).composer.priming
+    assert tiny.load(tiny.DEMO_MODEL, on_quantised).builder.priming
     with pytest.raises(R2TError, match="different model"):
         tiny.load(str(tmp_path / "tuned"), on_quantised, tokenizer=tiny.DEMO_MODEL)
 
@@ -135,4 +135,4 @@ def test_a_fine_tune_is_refused_when_it_is_quantised_too(tmp_path):
     quantised.model.save_pretrained(tmp_path / "saved")
     with pytest.raises(R2TError, match="quantisation hides"):
         tiny.load(str(tmp_path / "saved"), rotation, tokenizer=tiny.DEMO_MODEL)
-    assert tiny.load(str(tmp_path / "saved"), on_quantised, tokenizer=tiny.DEMO_MODEL).composer.priming
+    assert tiny.load(str(tmp_path / "saved"), on_quantised, tokenizer=tiny.DEMO_MODEL).builder.priming

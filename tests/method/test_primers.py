@@ -191,9 +191,8 @@ def test_the_probes_figures_equal_their_definitions(checkpoint):
     ],
 )
 def test_derailing_takes_both_surprise_and_broken_text(checkpoint, monkeypatch, text, surprise, derailed):
-    from r2t_lmeval.decode import probe
-    from r2t_lmeval.decode.engine import Reading
-    from r2t_lmeval.decode.request import Completion
+    from r2t_lmeval.engines.protocol import Completion, ProbeScore
+    from r2t_lmeval.method import probe
 
     model = tiny.load(checkpoint("qwen3"))
 
@@ -203,7 +202,7 @@ def test_derailing_takes_both_surprise_and_broken_text(checkpoint, monkeypatch, 
         return [Completion(ids, "", "", "length" if len(ids) == probe.TOKENS else "stop", False) for ids in written]
 
     monkeypatch.setattr(probe, "complete_all", write)
-    model.cached.engine.read = lambda contexts, _: [Reading(surprise if each.primer else 2.0) for each in contexts]
+    model.cached.engine.read = lambda contexts, _: [ProbeScore(surprise if each.primer else 2.0) for each in contexts]
     assert probed(model, tiny.random_rotation(), PROMPTS, "rotated")["rotated"].derailed == derailed
 
 

@@ -10,16 +10,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from r2t_lmeval import R2TError
-from r2t_lmeval.decode.composer import Composer, Prompt
-from r2t_lmeval.decode.request import Context, Request, StopRules
-from r2t_lmeval.decode.settings import Sampling, resolve_settings
-from r2t_lmeval.decode.transcript import Transcript
-from r2t_lmeval.decode.vocabulary import Vocabulary
+from r2t_lmeval.engines.delimiters import GEMMA_CHANNEL, THINK_TAGS
+from r2t_lmeval.engines.protocol import Context, Request, StopRules
+from r2t_lmeval.engines.sequence import SequenceState, Vocabulary
+from r2t_lmeval.engines.settings import Sampling, resolve_settings
 from r2t_lmeval.harness.answers import final_answer
 from r2t_lmeval.method.chat import Chat
-from r2t_lmeval.method.delimiters import GEMMA_CHANNEL, THINK_TAGS
 from r2t_lmeval.method.leave_out import Question
 from r2t_lmeval.method.method import Method
+from r2t_lmeval.method.prompt import Prompt, RequestBuilder
 
 THINKS_BY_DEFAULT = {
     "DeepSeek-R1-Distill-Qwen/chat_template.jinja",
@@ -35,7 +34,7 @@ TOKENIZERS = {"whole": tiny.make_tokenizer(), "pieces": tiny.make_tokenizer(thin
 
 def composer_for(tokenizer, context_length, rotation, **options):
     weights = SimpleNamespace(check_fits=lambda rotation: None, mix_tokens=None)
-    return Composer.create(Method.load(rotation, **options), weights, tokenizer, context_length)
+    return RequestBuilder.create(Method.load(rotation, **options), weights, tokenizer, context_length)
 
 
 def compose(composer, question="Q"):
@@ -97,7 +96,7 @@ def write(tokenizer, text, *, thinking=True, block="none", stops=(), budget=None
     """Feed `text` as a model's output. Each token's hidden state is its index."""
     ids = tokenizer.encode(text.replace("$", tokenizer.eos_token))
     rules = StopRules(budget or len(ids), (tokenizer.eos_token_id,), tuple(stops), delimiters, thinking, block)
-    transcript = Transcript(Request(Context((1,)), rules, Sampling(), pool=True), Vocabulary(tokenizer))
+    transcript = SequenceState(Request(Context((1,)), rules, Sampling(), pool=True), Vocabulary(tokenizer))
     assert any(transcript.append(token, np.array([index - 1.0])) for index, token in enumerate(ids))
     return transcript.completion()
 

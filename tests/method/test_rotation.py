@@ -16,7 +16,7 @@ from r2t_lmeval import R2TError, Rotation
 from r2t_lmeval.method import geometry, rotation_file
 from r2t_lmeval.method.leave_out import Question
 from r2t_lmeval.method.primer import Priming
-from r2t_lmeval.method.provenance import Provenance, Source
+from r2t_lmeval.method.rotation_file import Provenance, Source
 from r2t_lmeval.method.spec import MethodSpec
 
 

@@ -47,7 +47,7 @@ def test_a_base_fit_on_two_checkpoints_equals_equations_1_and_2(fit, tmp_path):
             e_th, reasoner.model(whole)[0][0, thinking.shape[1] + 2 : closer - 1].mean(0), atol=1e-4
         )
     assert (rotation.provenance.model, rotation.provenance.reasoning_model) == (str(base_folder), tiny.DEMO_MODEL)
-    assert tiny.load(str(base_folder), rotation).composer.thinking is False
+    assert tiny.load(str(base_folder), rotation).builder.thinking is False
 
 
 def test_thirty_seeded_problems_per_task_and_no_problem_text_in_the_file(fit, tmp_path):
@@ -111,7 +111,7 @@ def test_a_stock_task_is_graded_by_its_own_metric(fit, tmp_path):
 
 
 def test_a_stopped_fit_continues_and_a_finished_one_generates_nothing(fit, monkeypatch):
-    from r2t_lmeval.decode.progress import Progress
+    from r2t_lmeval.engines.progress import Progress
 
     finish, finished = Progress.finish, []
 
@@ -132,7 +132,7 @@ def test_a_stopped_fit_continues_and_a_finished_one_generates_nothing(fit, monke
 def test_another_rotation_is_replaced_only_when_asked(fit, monkeypatch):
     first, _ = fit("--problems", SUMS, "--limit", 3)
     with monkeypatch.context() as patch:
-        patch.delattr("r2t_lmeval.decode.auto_engine.AutoEngine.complete")
+        patch.delattr("r2t_lmeval.engines.auto.AutoEngine.complete")
         assert "--overwrite" in fit("--problems", DIGITS, "--limit", 3)[1]
     assert fit("--problems", DIGITS, "--limit", 3, "--overwrite")[0].digest != first.digest
 

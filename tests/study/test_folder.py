@@ -132,7 +132,7 @@ def test_a_stock_task_with_shots_is_known_to_have_nothing_left_to_generate(tmp_p
     rows = [{"question": f"{n}+1", "answer": "x"} for n in range(9)]
     tiny.write_task(tmp_path / "tasks", "mine", rows, num_fewshot=2)
     changes = {"tasks": ["mine"], "include_path": "tasks", "gen_kwargs": {"max_gen_toks": 4}}
-    with mock.patch("r2t_lmeval.decode.probe._Case.is_derailed", True):
+    with mock.patch("r2t_lmeval.method.probe._Case.is_derailed", True):
         assert run_study(tmp_path, run_derailed=True, **changes) == 0
     with generated_requests() as requests:
         assert run_study(tmp_path, **changes) == 0

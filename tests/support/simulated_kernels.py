@@ -7,8 +7,8 @@ from unittest import mock
 import pytest
 import torch
 
-from r2t_lmeval.decode import sampling
-from r2t_lmeval.decode.settings import Sampling
+from r2t_lmeval.engines import sampling
+from r2t_lmeval.engines.settings import Sampling
 
 
 def store(keys, values, key_pool, value_pool, places, **_):
@@ -79,7 +79,7 @@ def installed(gpu):
     with ExitStack() as stack:
         stand_ins = {}
         for name, (module, function, written) in KERNELS.items():
-            owner = pytest.importorskip(f"r2t_lmeval.decode.paged.{module}")
+            owner = pytest.importorskip(f"r2t_lmeval.engines.paged.{module}")
             stand_ins[name] = StandIn(gpu, getattr(owner, name), function, written)
             stack.enter_context(mock.patch.object(owner, name, stand_ins[name]))
         yield stand_ins

@@ -9,8 +9,8 @@ import tiny
 
 from r2t_lmeval.analysis.study_manifest import Manifest
 from r2t_lmeval.cli import main
-from r2t_lmeval.decode.auto_engine import AutoEngine
-from r2t_lmeval.decode.progress import Progress
+from r2t_lmeval.engines.auto import AutoEngine
+from r2t_lmeval.engines.progress import Progress
 
 PROBLEMS = 4
 ONE_FILE = {
@@ -61,7 +61,7 @@ def capable_model():
         text = tiny.right_answer(prompt, delimiters)
         return text if modes[-1] == "reasoning" else text.partition(delimiters.closer)[2]
 
-    with tiny.scripted(reply), mock.patch("r2t_lmeval.decode.probe._Case.is_derailed", False):
+    with tiny.scripted(reply), mock.patch("r2t_lmeval.method.probe._Case.is_derailed", False):
         complete = AutoEngine.complete
 
         def note_mode(engine, requests, *arguments):

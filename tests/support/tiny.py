@@ -210,8 +210,8 @@ def count_saved(folder):
 @contextmanager
 def scripted(reply):
     """Stand in for a capable model: the real one runs, but what it writes is `reply(prompt, delimiters)`."""
-    from r2t_lmeval.decode.auto_engine import AutoEngine
-    from r2t_lmeval.decode.paged import stepper
+    from r2t_lmeval.engines.auto import AutoEngine
+    from r2t_lmeval.engines.paged import stepper
 
     run, scripts = AutoEngine.complete, {}
 
@@ -219,8 +219,8 @@ def scripted(reply):
         tokenizer = engine._vocabulary.tokenizer
         for request in requests:
             text = reply(tokenizer.decode(request.context.prompt), request.rules.delimiters)
-            object.__setattr__(request, "stream", len(scripts))  # Greedy requests would share one.
-            scripts[request.stream] = [*request.context.tokens, *tokenizer.encode(text), tokenizer.eos_token_id]
+            object.__setattr__(request, "seed", len(scripts))  # Greedy requests would share one.
+            scripts[request.seed] = [*request.context.tokens, *tokenizer.encode(text), tokenizer.eos_token_id]
         run(engine, requests, *arguments)
 
     def follow_scripts(logits, streams, positions, sampling):

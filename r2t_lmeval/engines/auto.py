@@ -1,0 +1,168 @@
+"""The engine of `hf-r2t`: the paged engine wherever it applies, and transformers' `generate` elsewhere."""
+
+import logging
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from tqdm import tqdm
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from r2t_lmeval.digest import digest
+from r2t_lmeval.engines.cpu import gains_from_float32, in_float32, pack_for
+from r2t_lmeval.engines.devices import describe_device
+from r2t_lmeval.engines.generate import GenerateEngine
+from r2t_lmeval.engines.identity import Weights
+from r2t_lmeval.engines.paged.engine import MAX_DRAFT_TOKENS, PagedEngine
+from r2t_lmeval.engines.paged.layers import Unsupported
+from r2t_lmeval.engines.protocol import Activity, Context, Engine, Listener, ModelInfo, ProbeScore, Request
+from r2t_lmeval.engines.sequence import Vocabulary
+from r2t_lmeval.engines.transformers_engine import LoadedModel
+from r2t_lmeval.errors import R2TError, check_choice, check_count
+
+logger = logging.getLogger(__name__)
+
+AUTO_GENERATE_BATCH = 32
+ENGINES = ("auto", "paged", "generate")
+LONG_JOB_TOKENS = 100_000
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    engine: str = "auto"
+    draft_tokens: int | str = "auto"
+    cache_tokens: int | None = None
+    max_sequences: int | None = None  # A cap on the paged engine's batch.
+    generate_batch: int | None = None  # The generate engine's batch, halved whenever memory runs out.
+    autocast: torch.dtype | None = None
+    keep_dtype: bool = False  # The user named one.
+
+    def __post_init__(self) -> None:
+        check_choice("engine", self.engine, ENGINES)
+        if isinstance(self.draft_tokens, str):
+            check_choice("draft_tokens", self.draft_tokens, ("auto", "adaptive"))
+        else:
+            check_count("draft_tokens", self.draft_tokens, 0, MAX_DRAFT_TOKENS)
+        if self.cache_tokens is not None:
+            check_count("cache_tokens", self.cache_tokens, 1)
+        if self.engine == "generate" and self.needs_paged:
+            raise R2TError("draft_tokens and cache_tokens belong to the paged engine. Drop them, or engine=generate.")
+
+    @property
+    def needs_paged(self) -> bool:
+        return self.engine == "paged" or self.draft_tokens not in ("auto", 0) or self.cache_tokens is not None
+
+
+class AutoEngine:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        options: EngineOptions,
+        location: Mapping[str, object] | None = None,
+    ) -> None:
+        self._model = model
+        self._vocabulary = Vocabulary(tokenizer)
+        self._options = options
+        self._weights = Weights(model, location)
+        self._computes_in_float32 = not options.keep_dtype and not options.autocast and gains_from_float32(model)
+        self._logged: set[tuple[str, str]] = set()
+        self._weights_when_checked: tuple[str, str] | None = None
+
+    def notice_changed_weights(self) -> None:
+        """Drop the converted copies of weights that have been changed since, as by training."""
+        if self._computes_in_float32 and (weights := self._weights.exact_identity()) != self._weights_when_checked:
+            self._weights_when_checked = weights
+            for name in ("_loaded", "_paged", "_generate"):
+                vars(self).pop(name, None)
+
+    def held_model(self) -> ModelInfo:
+        autocast = self._options.autocast
+        arithmetic = torch.float32 if self._computes_in_float32 else autocast or self._model.dtype
+        return ModelInfo(
+            weights=self._weights,
+            backend="hf",
+            device=describe_device(self._model.device),
+            arithmetic=str(arithmetic).removeprefix("torch."),
+            # A run that names no dtype is as well served by answers in the checkpoint's own.
+            cache_variants=("float32 arithmetic", None) if self._computes_in_float32 else (autocast,),
+        )
+
+    def complete(self, requests: Sequence[Request], listener: Listener, activity: Activity) -> None:
+        pack_for(self._loaded.model, [request.rules.budget for request in requests])
+        groups: dict[str, list[Request]] = {}
+        for request in requests:
+            groups.setdefault(digest(request.sampling, request.extras, request.rules.end_tokens), []).append(request)
+        # Those that the paged engine may refuse go first, so that an error comes before any long work.
+        for group in sorted(groups.values(), key=lambda group: not group[0].extras):
+            self._complete_group(group, listener, activity)
+
+    def embed_prompts(self, contexts: Sequence[Context]) -> list[np.ndarray]:
+        return self._first_choice().embed_prompts(contexts)
+
+    def read(self, contexts: Sequence[Context], continuations: Sequence[Sequence[int]]) -> list[ProbeScore] | None:
+        return self._first_choice().read(contexts, continuations)
+
+    def _first_choice(self) -> Engine:
+        try:
+            return self._paged
+        except Unsupported:
+            return self._generate
+
+    def _complete_group(self, requests: list[Request], listener: Listener, activity: Activity) -> None:
+        try:
+            self._paged.complete(requests, listener, activity)
+            self._note("paged", "it supports this model and these settings", activity)
+            return
+        except Unsupported as refusal:
+            reason = f"the paged engine does not apply: {refusal}"
+            if self._options.needs_paged:
+                raise R2TError(
+                    f"engine=paged, draft_tokens or cache_tokens was given, but {reason}. Drop that argument."
+                ) from refusal
+        is_long = sum(request.rules.budget for request in requests) >= LONG_JOB_TOKENS
+        advice = " For a job of this size, --model vllm-r2t is the faster way." if is_long and self._on_gpu else ""
+        self._note("generate", reason, activity, advice)
+        self._generate.complete(requests, listener, activity)
+
+    @property
+    def _on_gpu(self) -> bool:
+        return self._model.device.type == "cuda"
+
+    @cached_property
+    def _loaded(self) -> LoadedModel:
+        model = in_float32(self._model) if self._computes_in_float32 else self._model
+        return LoadedModel(model, self._vocabulary, self.held_model(), self._options.autocast)
+
+    @cached_property
+    def _paged(self) -> PagedEngine:
+        if self._options.engine == "generate":
+            raise Unsupported("engine=generate was asked for")
+        if self._options.autocast:
+            raise Unsupported("it does not run under mixed_precision_dtype")
+        drafts = self._options.draft_tokens
+        return PagedEngine(
+            self._loaded,
+            max_sequences=self._options.max_sequences,
+            # `auto` drafts nowhere: it does not pay on a CPU, and has not been timed on a GPU.
+            draft_tokens={"auto": 0, "adaptive": None}[drafts] if isinstance(drafts, str) else drafts,
+            cache_tokens=self._options.cache_tokens,
+        )
+
+    @cached_property
+    def _generate(self) -> GenerateEngine:
+        return GenerateEngine(
+            self._loaded, self._options.generate_batch or (AUTO_GENERATE_BATCH if self._on_gpu else 1)
+        )
+
+    def _note(self, engine: str, reason: str, activity: Activity, advice: str = "") -> None:
+        activity.engines[engine] = reason
+        if (engine, reason) not in self._logged:
+            self._logged.add((engine, reason))
+            is_fallback = self._options.engine == "auto" and engine == "generate"
+            level = logging.WARNING if is_fallback else logging.INFO
+            with tqdm.external_write_mode(sys.stderr):
+                logger.log(level, "Engine: %s, as %s.%s", engine, reason, advice)

@@ -1,0 +1,36 @@
+"""When two problems are the same one. The loader, leave-out and the analysis all go by this rule."""
+
+import re
+import unicodedata
+from collections.abc import Mapping
+from typing import Any
+
+from r2t_lmeval.digest import digest
+
+TEXT_FIELDS = ("problem", "question", "instruct_prompt", "prompt", "query", "input", "text")
+SPACING = re.compile(r"(?<!\d) | (?!\d)")  # Not between digits: the list 1 2 is not 12.
+
+
+def problem_text(doc: Mapping[str, Any]) -> str | None:
+    """The text of a task's document, if it has a field by one of the usual names."""
+    texts = {name.lower(): value for name, value in doc.items() if isinstance(value, str)}
+    return next((texts[name] for name in TEXT_FIELDS if name in texts), None)
+
+
+def statement(doc: Mapping[str, Any]) -> str | None:
+    """The problem's text, with any options in one order, whichever order it listed them in."""
+    text, options = problem_text(doc), doc.get("options")
+    if text is None or not isinstance(options, list):
+        return text
+    for option in options:
+        text = re.sub(rf"\n\W?[A-Z]\W+{re.escape(str(option))}(?=\n|$)", "", text, count=1)
+    return "\n".join([text, *sorted(map(without_spacing, map(str, options)))])
+
+
+def without_spacing(text: str) -> str:
+    return SPACING.sub("", " ".join(unicodedata.normalize("NFC", text).split()))
+
+
+def problem_identity(text: str, image: str = "") -> str:
+    """A digest of a `statement`, and of the `image` digest if there is one. Case counts, since R is not r."""
+    return digest(without_spacing(text), image)[:32]

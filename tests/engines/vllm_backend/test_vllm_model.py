@@ -1,0 +1,238 @@
+"""`vllm-r2t` as lm-eval's users meet it, on the demo model. One engine serves all but the reference."""
+
+from dataclasses import replace
+from unittest import mock
+
+import numpy as np
+import pytest
+import vllm_support as support
+
+# isort: split
+import tiny
+import torch
+import transformers
+from lm_eval.api.instance import Instance
+from lm_eval.models.vllm_causallms import VLLM
+
+from r2t_lmeval import R2TError
+from r2t_lmeval.engines.cache import Store
+from r2t_lmeval.engines.vllm import driver, inputs, lifetime, parameters
+from r2t_lmeval.engines.vllm.selfcheck import check_engine
+
+# So few pages that requests are preempted.
+SMALL = {"max_model_len": 256, "num_gpu_blocks_override": 10}
+PROMPTS = tiny.demo_prompts(4)
+SAMPLED = {"do_sample": True, "temperature": 2.0, "top_k": 50, "top_p": 0.99, "max_gen_toks": 4}
+
+
+@pytest.fixture(scope="module")
+def stock_answers():
+    """Those of `--model vllm`, which is shut down before ours starts."""
+    stock = VLLM(tiny.DEMO_MODEL, enable_thinking=False, **support.ON_A_CPU | SMALL)
+    answers = {"base": stock.generate_until(chats(stock)), "scores": stock.loglikelihood(scoring(stock))}
+    answers["rolling"] = stock.loglikelihood_rolling([Instance("loglikelihood_rolling", {}, (PROMPTS[0],), 0)])
+    stock.enable_thinking, stock.think_end_token = True, "</think>"
+    answers["reasoning"] = stock.generate_until(chats(stock)[:1])
+    lifetime.shut_down(stock.model)
+    return answers
+
+
+@pytest.fixture(scope="module")
+def loaded(stock_answers):
+    with support.loaded(tiny.DEMO_MODEL, **SMALL) as model:
+        yield model
+
+
+@pytest.fixture
+def model(loaded):
+    loaded.use_store(Store())
+    yield support.configure(loaded, enable_thinking=False)
+    assert not loaded.model.llm_engine.has_unfinished_requests()
+
+
+@pytest.fixture(scope="module")
+def hf():
+    return tiny.load(tiny.DEMO_MODEL)
+
+
+def rendered(model):
+    return [model.apply_chat_template([{"role": "user", "content": prompt}]) for prompt in PROMPTS]
+
+
+def chats(model):
+    return tiny.instances(rendered(model), max_gen_toks=128, until=["}"], do_sample=False)
+
+
+def scoring(model):
+    return [Instance("loglikelihood", {}, (text, "\\boxed{20}"), 0) for text in rendered(model)]
+
+
+def test_unprimed_it_equals_stock_vllm(model, stock_answers):
+    assert model.generate_until(chats(model)) == stock_answers["base"]
+    support.configure(model, enable_thinking=True)
+    assert model.generate_until(chats(model)[:1]) == stock_answers["reasoning"]
+    assert all("boxed" in answer for answer in stock_answers["base"] + stock_answers["reasoning"])
+
+
+def test_log_likelihoods_are_stocks_unprimed_and_counted_so(model, stock_answers):
+    support.configure(model, tiny.DEMO_ROTATIONS["base"])
+    np.testing.assert_allclose(model.loglikelihood(scoring(model)), stock_answers["scores"], atol=1e-4)
+    rolling = model.loglikelihood_rolling([Instance("loglikelihood_rolling", {}, (PROMPTS[0],), 0)])
+    np.testing.assert_allclose(rolling, stock_answers["rolling"], rtol=1e-5)
+    record = model.get_model_info()["r2t"]
+    assert (record["primed"], record["unprimed"]) == (0, len(PROMPTS) + 1)
+
+
+def test_pairs_equal_those_of_hf_although_requests_are_preempted(model, hf):
+    instances = tiny.instances(PROMPTS, max_gen_toks=128)
+    ours, theirs = (
+        tiny.complete(support.configure(each, enable_thinking=True), instances, pool=True) for each in (model, hf)
+    )
+    assert model.get_model_info()["r2t"]["set_aside"] > 0
+    for mine, expected in zip(ours, theirs, strict=True):
+        assert (mine.tokens, mine.trace, mine.answer) == (expected.tokens, expected.trace, expected.answer)
+        np.testing.assert_allclose(mine.thinking_embedding, expected.thinking_embedding, atol=1e-4)
+    np.testing.assert_allclose(model.embed_prompts(instances), hf.embed_prompts(instances), atol=1e-4)
+
+
+def test_the_probe_reads_as_hf_does(model, hf):
+    support.configure(hf, tiny.random_rotation(128))
+    contexts = [request.context for request in hf.compose(tiny.instances(PROMPTS[:2]))]
+    continuations = [[40, 50, 60], [70]]
+    ours, theirs = (each.cached.engine.read(contexts, continuations) for each in (model, hf))
+    np.testing.assert_allclose([each.surprise for each in ours], [each.surprise for each in theirs], atol=1e-4)
+
+
+def test_a_sample_depends_on_its_seed_and_not_on_its_batch(model):
+    instances = tiny.instances(["?", "!"], repeats=3, **SAMPLED)
+    with torch.random.fork_rng():
+        torch.manual_seed(1)
+        together, alone = tiny.tokens(model, instances), tiny.tokens(model, instances[3:])
+        torch.manual_seed(2)
+        reseeded = tiny.tokens(model, instances[3:])
+    assert together[3:] == alone != reseeded
+    assert len(set(map(tuple, together))) > 2
+
+
+def test_generation_arguments_apply_as_in_hf(model, hf):
+    support.configure(hf, enable_thinking=False)
+    (usual,) = tiny.tokens(model, tiny.instances(PROMPTS[:1], max_gen_toks=12))
+    for extra in ({"suppress_tokens": usual[:1]}, {"min_new_tokens": 12}, {"repetition_penalty": 50.0}):
+        instances = tiny.instances(PROMPTS[:1], max_gen_toks=12, **extra)
+        assert tiny.tokens(model, instances) == tiny.tokens(hf, instances) != [usual], extra
+    (request,) = model.compose(tiny.instances(PROMPTS[:1], presence_penalty=1.5))
+    assert parameters.for_generating(request).presence_penalty == 1.5
+
+
+@pytest.mark.parametrize(
+    ("generation", "cause"),
+    [
+        ({"num_beams": 2}, "does not have the generation argument num_beams"),
+        ({"temperature": 2.5}, "temperatures from"),
+        ({"temperature": 0.001}, "temperatures from"),
+        ({"presence_penalty": 9}, "presence_penalty"),
+    ],
+)
+def test_what_vllm_cannot_do_is_refused_before_any_generation(model, generation, cause):
+    instances = tiny.instances(PROMPTS[:1]) + tiny.instances(PROMPTS[:1], task="other", **generation)
+    with mock.patch.object(model.model.llm_engine, "add_request") as add, pytest.raises(R2TError, match=cause):
+        tiny.tokens(model, instances)
+    add.assert_not_called()
+
+
+def test_completions_are_saved_as_they_finish_and_apart_from_those_of_hf(model, hf, tmp_path):
+    quick, slow = (tiny.instances([f"{budget}?"], max_gen_toks=budget, min_new_tokens=budget) for budget in (1, 6))
+    for each in (model, support.configure(hf, enable_thinking=False)):
+        each.use_store(Store(tmp_path / "cache_rank0.db"))
+    tiny.tokens(hf, quick + slow)
+    hf.use_store(Store())
+    step, steps = model.model.llm_engine.step, iter(range(4))
+
+    def interrupted_step():
+        if next(steps, None) is None:
+            raise KeyboardInterrupt
+        return step()
+
+    with mock.patch.object(model.model.llm_engine, "step", interrupted_step), pytest.raises(KeyboardInterrupt):
+        tiny.tokens(model, quick + slow)
+    assert model.record.counts["cached"] == 0
+    assert [len(tokens) for tokens in tiny.tokens(model, quick + slow)] == [1, 6]
+    assert model.record.counts["cached"] == 1
+
+
+def test_only_a_few_steps_of_prompts_wait_in_vllms_queue(model):
+    engine, in_flight = model.model.llm_engine, []
+    step = engine.step
+    with mock.patch.object(engine, "step", lambda: in_flight.append(engine.get_num_unfinished_requests()) or step()):
+        assert len(model.embed_prompts(tiny.instances(tiny.demo_prompts(16)))) == 16
+    assert 1 < max(in_flight) < 10
+
+
+def check(model):
+    check_engine(model.cached.engine._driver, model.model.llm_engine.vllm_config, model.weights, model.tokenizer)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda context: replace(context, primer=None),
+        lambda context: replace(context, primer_index=-1),
+        lambda context: replace(context, primer=replace(context.primer, vectors=11 * context.primer.vectors)),
+    ],
+    ids=["lost", "misplaced", "rescaled"],
+)
+def test_the_start_up_check_stops_a_vector_that_does_not_arrive(model, fault):
+    build = inputs.InputBuilder.build
+
+    def faulty_build(builder, context, continuation):
+        return build(builder, fault(context) if context.primer else context, continuation)
+
+    with mock.patch.object(inputs.InputBuilder, "build", faulty_build), pytest.raises(R2TError, match="does not pass"):
+        check(model)
+
+
+def test_the_start_up_check_stops_pooling_that_misses_positions(model):
+    for_pooling = parameters.for_pooling
+
+    def through_the_prefix_cache(span):
+        settings = for_pooling(span)
+        settings.skip_reading_prefix_cache = False
+        return settings
+
+    with (
+        mock.patch.object(driver.parameters, "for_pooling", through_the_prefix_cache),
+        pytest.raises(R2TError, match=r"hidden states of \d+ of \d+ positions"),
+    ):
+        check(model)
+
+
+def test_a_final_norm_that_a_family_leaves_to_its_logits_is_applied(model):
+    instances = tiny.instances(PROMPTS[:1])
+    (network,) = model.model.apply_model(lambda network: network)
+    compute_logits, plain = network.compute_logits, model.embed_prompts(instances)
+    with mock.patch.object(network, "compute_logits", lambda states: compute_logits(2 * states)):
+        np.testing.assert_allclose(model.embed_prompts(instances), 2 * plain, atol=1e-5)
+
+
+def test_logits_that_overflow_in_float16_stop_the_run(model):
+    engine, (network,) = model.cached.engine, model.model.apply_model(lambda network: network)
+    compute_logits = network.compute_logits
+    with (
+        mock.patch.object(engine, "_description", replace(engine.held_model(), arithmetic="float16")),
+        mock.patch.object(network, "compute_logits", lambda states: compute_logits(states) + torch.inf),
+        pytest.raises(R2TError, match="logits are not finite"),
+    ):
+        tiny.tokens(model, tiny.instances(PROMPTS[:1]))
+
+
+def test_a_rotation_for_other_weights_is_refused_before_vllm_starts(tmp_path):
+
+    tuned = transformers.AutoModelForCausalLM.from_pretrained(tiny.DEMO_MODEL)
+    tuned.model.layers[1].mlp.up_proj.weight.data *= 2
+    tuned.save_pretrained(tmp_path)
+    with (
+        mock.patch.object(VLLM, "__init__", side_effect=AssertionError("It started.")),
+        pytest.raises(R2TError, match="fitted on a different model"),
+        support.loaded(tmp_path, tiny.DEMO_ROTATIONS["base"]),
+    ):
+        pass
