@@ -15,7 +15,7 @@ from lm_eval._cli.utils import MergeDictAction, SplitArgs
 
 from r2t_lmeval.errors import R2TError
 from r2t_lmeval.method.spec import MODES, MethodSpec
-from r2t_lmeval.scoring.problem_names import is_hub_name
+from r2t_lmeval.problems import is_hub_name
 from r2t_lmeval.study.options import (
     BACKENDS,
     CUSTOM_TASK,

@@ -1,14 +1,32 @@
-"""When two problems are the same one. The loader, leave-out and the analysis all go by this rule."""
+"""What a `problems` string names, and when two problems are the same one.
+
+The loader, leave-out and the analysis all go by this one identity.
+"""
 
 import re
 import unicodedata
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from r2t_lmeval.digest import digest
 
+HUB_PREFIX = "hf://"
 TEXT_FIELDS = ("problem", "question", "instruct_prompt", "prompt", "query", "input", "text")
 SPACING = re.compile(r"(?<!\d) | (?!\d)")  # Not between digits: the list 1 2 is not 12.
+
+
+def is_hub_name(problems: str) -> bool:
+    """Tell `hf://OWNER/NAME` from a path. It must stay a string, since `Path` would drop one of its slashes."""
+    return problems.startswith(HUB_PREFIX)
+
+
+def short_label(problems: str) -> str:
+    """Return `gsm8k_test` for `data/gsm8k_test.jsonl.gz`, and `gsm8k` for `hf://openai/gsm8k@REVISION`."""
+    if is_hub_name(problems):
+        return Path(problems.partition("@")[0]).name
+    path = Path(problems)
+    return Path(path.stem).stem if path.suffix.lower() == ".gz" else path.stem
 
 
 def problem_text(doc: Mapping[str, Any]) -> str | None:

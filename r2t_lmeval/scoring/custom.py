@@ -6,6 +6,7 @@ from pathlib import Path
 
 from r2t_lmeval.digest import digest
 from r2t_lmeval.errors import R2TError
+from r2t_lmeval.problems import is_hub_name
 from r2t_lmeval.scoring import damage, keys, options, sources
 from r2t_lmeval.scoring.choices import key_letter
 from r2t_lmeval.scoring.columns import ChosenColumns, choose_columns, needed_columns
@@ -14,7 +15,6 @@ from r2t_lmeval.scoring.equivalence import LONGEST_ANSWER
 from r2t_lmeval.scoring.extraction import BOX_INSTRUCTION
 from r2t_lmeval.scoring.grader import Problem
 from r2t_lmeval.scoring.notation import exact_number
-from r2t_lmeval.scoring.problem_names import is_hub_name
 from r2t_lmeval.scoring.problem_set import DataSource, Entry, ProblemSet, without_repeats
 from r2t_lmeval.scoring.questions import question_grader
 from r2t_lmeval.scoring.rows import Row

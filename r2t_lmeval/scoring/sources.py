@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from r2t_lmeval.errors import R2TError
 from r2t_lmeval.files import MEGABYTE
+from r2t_lmeval.problems import HUB_PREFIX
 from r2t_lmeval.scoring.binary_tables import SIZE_LIMIT, arrow_rows
-from r2t_lmeval.scoring.problem_names import HUB_PREFIX
 from r2t_lmeval.scoring.problem_set import DataSource
 from r2t_lmeval.scoring.rows import Row
 from r2t_lmeval.scoring.tables import read_table

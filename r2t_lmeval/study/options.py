@@ -6,7 +6,7 @@ from typing import Any
 
 from r2t_lmeval.errors import R2TError, check_choice
 from r2t_lmeval.method.spec import MethodSpec
-from r2t_lmeval.scoring.problem_names import short_label
+from r2t_lmeval.problems import short_label
 
 PROBLEMS_PER_TASK = 30  # Section 4.1.
 DEFAULT_SEEDS = (0, 1234, 1234, 1234)  # lm-eval's: for Python, NumPy, torch and few-shot examples.

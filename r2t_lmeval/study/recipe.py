@@ -10,7 +10,7 @@ from r2t_lmeval.engines.settings import is_greedy
 from r2t_lmeval.errors import R2TError, check_choice, check_count
 from r2t_lmeval.files import MEGABYTE, read_text, shipped_folder
 from r2t_lmeval.method.spec import CONTROLS, MODES, USER_FUNCTION, MethodSpec, Mode
-from r2t_lmeval.scoring.problem_names import is_hub_name
+from r2t_lmeval.problems import is_hub_name
 from r2t_lmeval.study.conditions import Condition, expand_conditions
 from r2t_lmeval.study.options import CUSTOM_TASK, DEFAULT_SEEDS, PROBLEMS_PER_TASK, RunOptions, TaskSpec
 from r2t_lmeval.study.strict_yaml import Kind, checked_mapping, parse_yaml

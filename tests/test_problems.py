@@ -1,6 +1,6 @@
 import pytest
 
-from r2t_lmeval.scoring.problem_names import is_hub_name, short_label
+from r2t_lmeval.problems import is_hub_name, short_label
 
 
 @pytest.mark.parametrize(
