@@ -14,7 +14,7 @@ import numpy as np
 from benchmarks import simulated_scores, simulated_studies
 from benchmarks.simulated_studies import RECIPES, SIZES, paper_figures
 from benchmarks.synthetic_runs import sample_lines, write_cell, write_manifest, write_run
-from r2t_lmeval.analysis.study_manifest import BASELINE, R2T
+from r2t_lmeval.analysis.manifest import BASELINE, R2T
 from r2t_lmeval.files import MEGABYTE
 from r2t_lmeval.method.rotation import Rotation
 from r2t_lmeval.method.rotation_file import Origin, Provenance, Source
@@ -27,7 +27,7 @@ THOUGHT = 'So if "x" < 3 then \\frac{x}{2} ≤ 1.5, and the function should retu
 CODE = "```python\ndef task_func(x):\n    return [v for v in x if v < 3]\n```\n"
 ANSWER = CODE * 24  # About 400 tokens.
 COMPARE = "from r2t_lmeval.analysis.compare import compare_runs; compare_runs(*paths).to_text()"
-REPORT = "from r2t_lmeval.analysis.report import report_studies; report_studies(paths[1:], paths[0])"
+REPORT = "from r2t_lmeval.analysis.report import report_folders; report_folders(paths[1:], paths[0])"
 PROGRAM = """
 import pathlib, resource, sys
 paths = list(map(pathlib.Path, sys.argv[1:]))

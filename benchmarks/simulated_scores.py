@@ -8,7 +8,7 @@ from numpy.random import Generator
 from scipy.fft import next_fast_len
 from scipy.special import expit, logit
 
-from r2t_lmeval.analysis.intervals import ALPHA, Spread
+from r2t_lmeval.analysis.statistics import ALPHA, Spread
 
 POPULATION, PROBLEMS = 200_000, 30
 

@@ -9,8 +9,7 @@ import yaml
 from scipy.special import ndtr, ndtri
 
 from benchmarks.simulated_scores import exact_p_values
-from r2t_lmeval.analysis.intervals import ALPHA
-from r2t_lmeval.analysis.statistics import PairedScores, holm, holm_by_direction, pool_effects
+from r2t_lmeval.analysis.statistics import ALPHA, PairedScores, holm, holm_by_direction, pool_effects
 from r2t_lmeval.files import shipped_folder
 from r2t_lmeval.method.spec import MODES
 

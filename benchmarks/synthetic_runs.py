@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from r2t_lmeval.analysis.identity import Line
+from r2t_lmeval.analysis.manifest import BASELINE, R2T, Cell, Manifest, Status
 from r2t_lmeval.analysis.runs import find_results
-from r2t_lmeval.analysis.study_manifest import BASELINE, R2T, Cell, Manifest, Status
 from r2t_lmeval.method.spec import CONTROLS
 
 DATE = "2026-01-02T03-04-05.678901"

@@ -89,7 +89,7 @@ def _probe(parsed: argparse.Namespace) -> None:
 
 
 def _inspect(parsed: argparse.Namespace) -> None:
-    from r2t_lmeval.analysis.inspection import summarise, summarise_as_json
+    from r2t_lmeval.analysis.tables import summarise, summarise_as_json
     from r2t_lmeval.method.rotation import Rotation
 
     rotation = Rotation.load(parsed.file)
@@ -99,7 +99,7 @@ def _inspect(parsed: argparse.Namespace) -> None:
 def _compare(parsed: argparse.Namespace) -> None:
     from r2t_lmeval.analysis.compare import compare_runs
 
-    comparison = compare_runs(parsed.baseline, parsed.treated, parsed.metric)
+    comparison = compare_runs(parsed.baseline, parsed.treated, parsed.metric, parsed.treatment or ())
     print(comparison.to_json() if parsed.json else comparison.to_text())
 
 
@@ -126,9 +126,9 @@ def _study(parsed: argparse.Namespace) -> None:
 
 
 def _report(parsed: argparse.Namespace) -> None:
-    from r2t_lmeval.analysis.report import report_studies
+    from r2t_lmeval.analysis.report import report_folders
 
-    print(report_studies(parsed.studies, parsed.output))
+    print(report_folders(parsed.folders, parsed.output))
 
 
 @contextmanager
@@ -187,6 +187,7 @@ def _build_parser() -> argparse.ArgumentParser:
     compare.add_argument("baseline", type=_path, help="an output folder of lm_eval --log_samples")
     compare.add_argument("treated", type=_path, help="another, on the same problems")
     compare.add_argument("--metric", help="NAME or NAME,FILTER (default: acc, else the task's first)")
+    compare.add_argument("--treatment", nargs="+", action=SplitArgs, help="intended differences, as prompts,mode")
     compare.add_argument("--json", action="store_true", help="print JSON")
 
     study = add("study", _study, "Run a recipe's baselines, fits, primed runs and controls, and report.")
@@ -203,8 +204,10 @@ def _build_parser() -> argparse.ArgumentParser:
         subparser.add_argument("--dry-run", action="store_true", help="check everything and print the plan")
         _add_run_flags(subparser)
 
-    report = add("report", _report, "Report on what is finished of one or more studies.")
-    report.add_argument("studies", nargs="+", type=_path, metavar="STUDY", help="the --output of `r2t study`")
+    report = add("report", _report, "Report on what is finished of studies, or on lm-eval runs.")
+    report.add_argument(
+        "folders", nargs="+", type=_path, metavar="FOLDER", help="studies, or lm_eval outputs with the baseline first"
+    )
     report.add_argument("--output", required=True, type=_path, help="the folder to write the report into")
 
     setup = add("setup-bigcodebench", _setup_bigcodebench, "Build the environment that runs BigCodeBench's tests.")

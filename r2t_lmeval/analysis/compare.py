@@ -1,6 +1,7 @@
 """`r2t compare`: two lm-eval output folders in, one verdict per task out."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from r2t_lmeval.analysis import wording
 from r2t_lmeval.analysis.contrast import Contrast, RunPair, contrast_all
 from r2t_lmeval.analysis.runs import Run, load_run
 from r2t_lmeval.analysis.scores import NoMetricError, choose_metric
-from r2t_lmeval.analysis.table import Table, paragraph
+from r2t_lmeval.analysis.tables import Table, paragraph
 from r2t_lmeval.errors import R2TError
 
 
@@ -46,7 +47,7 @@ class Comparison:
         return "\n\n".join(["\n".join(runs), scores.to_text(), differences.to_text(), *paragraphs])
 
 
-def compare_runs(baseline: Path, treated: Path, metric: str | None = None) -> Comparison:
+def compare_runs(baseline: Path, treated: Path, metric: str | None = None, treatment: Sequence[str] = ()) -> Comparison:
     """Compare every task that both runs hold. `metric` is lm-eval's `name` or `name,filter`."""
     first, second = load_run(baseline), load_run(treated)
     shared = [name for name in first.tasks if name in second.tasks]

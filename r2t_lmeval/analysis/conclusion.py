@@ -5,9 +5,8 @@ from statistics import fmean
 
 from r2t_lmeval.analysis.contrast import BETTER, UNCLEAR, WORSE
 from r2t_lmeval.analysis.findings import Findings
-from r2t_lmeval.analysis.intervals import ALPHA
 from r2t_lmeval.analysis.pooled import Pooled, PooledFindings
-from r2t_lmeval.analysis.statistics import Effect
+from r2t_lmeval.analysis.statistics import ALPHA, Effect
 from r2t_lmeval.analysis.studies import STATUS_TEXT, main_arguments
 from r2t_lmeval.analysis.wording import counted, listed, number, p_value
 

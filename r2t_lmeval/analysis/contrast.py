@@ -7,10 +7,9 @@ from functools import cached_property
 import numpy as np
 
 from r2t_lmeval.analysis.confounds import Confound, find_confounds
-from r2t_lmeval.analysis.intervals import ALPHA
 from r2t_lmeval.analysis.runs import Metric, TaskRun
 from r2t_lmeval.analysis.scores import COSTS, Score, merged, score
-from r2t_lmeval.analysis.statistics import Effect, estimate_effect, holm
+from r2t_lmeval.analysis.statistics import ALPHA, Effect, estimate_effect, holm
 from r2t_lmeval.errors import R2TError
 
 BETTER, WORSE, UNCLEAR = "better", "worse", "no clear difference"

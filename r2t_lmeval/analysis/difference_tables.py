@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from r2t_lmeval.analysis import wording
 from r2t_lmeval.analysis.contrast import LOST_TO_HOLM
 from r2t_lmeval.analysis.findings import Finding, Findings
-from r2t_lmeval.analysis.intervals import ALPHA
 from r2t_lmeval.analysis.pooled import Pooled, PooledFindings
-from r2t_lmeval.analysis.table import MISSING, Table
+from r2t_lmeval.analysis.statistics import ALPHA
+from r2t_lmeval.analysis.tables import MISSING, Table
 
 MAIN = "Did it help? R2T minus no primer"
 OTHERS = "Controls and other conditions, each minus no primer"

@@ -10,13 +10,13 @@ from matplotlib import style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from r2t_lmeval.analysis import report_files
+from r2t_lmeval.analysis import manifest as report_files
 from r2t_lmeval.analysis.findings import Findings
+from r2t_lmeval.analysis.manifest import BASELINE, R2T
 from r2t_lmeval.analysis.pooled import Pooled, PooledFindings, pool
 from r2t_lmeval.analysis.statistics import Estimate
 from r2t_lmeval.analysis.study_geometry import Geometry
-from r2t_lmeval.analysis.study_manifest import BASELINE, R2T
-from r2t_lmeval.analysis.table import one_line
+from r2t_lmeval.analysis.tables import one_line
 
 MATH_VISION = "r2t_mathvision"
 WIDTH = 9.0  # Inches.

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from r2t_lmeval.analysis.confounds import Confound
 from r2t_lmeval.analysis.contrast import Contrast, RunPair, contrast_all
+from r2t_lmeval.analysis.manifest import BASELINE, R2T
 from r2t_lmeval.analysis.runs import TaskRun
 from r2t_lmeval.analysis.scores import Score
 from r2t_lmeval.analysis.studies import STATUS_TEXT, CellResult, Study, load_results, load_studies
-from r2t_lmeval.analysis.study_manifest import BASELINE, R2T
 from r2t_lmeval.method.spec import MODES
 
 NOT_BASE = Confound("ran as Reasoning", "the model wrote traces although thinking was off, so this is not Base mode.")

@@ -6,14 +6,15 @@ from pathlib import Path
 
 import jinja2
 
-from r2t_lmeval.analysis import difference_tables, records, report_files, sample_pages, score_tables, wording
+from r2t_lmeval.analysis import difference_tables, records, sample_pages, score_tables, wording
+from r2t_lmeval.analysis import manifest as report_files
 from r2t_lmeval.analysis.conclusion import conclude
 from r2t_lmeval.analysis.excerpts import shortened
 from r2t_lmeval.analysis.findings import Findings, load_findings
 from r2t_lmeval.analysis.flips import find_flips
 from r2t_lmeval.analysis.pooled import PooledFindings
 from r2t_lmeval.analysis.study_geometry import geometry_tables, measure_geometry
-from r2t_lmeval.analysis.table import Table, one_line, paragraph, printable, to_csv
+from r2t_lmeval.analysis.tables import Table, one_line, paragraph, printable, to_csv
 from r2t_lmeval.errors import R2TError
 from r2t_lmeval.files import MEGABYTE, write_atomically
 from r2t_lmeval.runtime import garbage_collection_paused
@@ -23,11 +24,11 @@ RESPONSES_LIMIT = 4 * MEGABYTE  # For all the quoted text of the main page. Each
 
 def write_report(folder: Path) -> str:
     """Write a study's report into its own folder, on whatever is finished, and return the text for the terminal."""
-    return report_studies([folder], folder)
+    return report_folders([folder], folder)
 
 
 @garbage_collection_paused()  # Large studies load as a million small objects, and scanning them takes seconds.
-def report_studies(folders: Sequence[Path], output: Path) -> str:
+def report_folders(folders: Sequence[Path], output: Path) -> str:
     """`r2t report`: write one report on these studies into `output`, and return the text for the terminal."""
     if output.exists() and not output.is_dir():
         raise R2TError(f"{output} is a file. Give --output a folder.")

@@ -14,6 +14,7 @@ from r2t_lmeval.analysis.run_setup import Setup
 from r2t_lmeval.analysis.samples import MALFORMED, RERUN, LoggedProblem, is_generative, read_problems
 from r2t_lmeval.errors import R2TError
 from r2t_lmeval.files import MEGABYTE, read_text
+from r2t_lmeval.harness.record import RunRecord
 
 RESULTS_LIMIT = 256 * MEGABYTE
 # `--output_path NAME.json` writes NAME_DATE.json in place of results_DATE.json.
@@ -103,6 +104,14 @@ class Run:
     path: Path  # Of the results file.
     setup: Setup
     tasks: dict[str, TaskRun]
+
+    @property
+    def record(self) -> RunRecord | None:
+        return RunRecord.from_json(self.setup.r2t) if self.setup.r2t else None
+
+    @property
+    def mode(self) -> str | None:
+        return self.setup.mode
 
 
 def load_run(path: Path, *, excerpts: bool = False) -> Run:

@@ -4,10 +4,9 @@ import re
 from collections.abc import Iterator
 
 from r2t_lmeval.analysis.excerpts import Excerpt
-from r2t_lmeval.analysis.report_files import samples_page
+from r2t_lmeval.analysis.manifest import BASELINE, samples_page
 from r2t_lmeval.analysis.runs import Metric, TaskRun
 from r2t_lmeval.analysis.studies import CellResult
-from r2t_lmeval.analysis.study_manifest import BASELINE
 from r2t_lmeval.digest import digest
 
 

@@ -6,12 +6,12 @@ from statistics import fmean
 from r2t_lmeval.analysis import wording
 from r2t_lmeval.analysis.contrast import MERGED
 from r2t_lmeval.analysis.findings import NOT_BASE, Findings
+from r2t_lmeval.analysis.manifest import BASELINE, R2T
 from r2t_lmeval.analysis.run_setup import arguments_text
 from r2t_lmeval.analysis.sample_pages import page_of
 from r2t_lmeval.analysis.scores import DEFAULT_METRIC, Score
 from r2t_lmeval.analysis.studies import STATUS_TEXT, CellResult, Study, condition_name, main_arguments
-from r2t_lmeval.analysis.study_manifest import BASELINE, R2T
-from r2t_lmeval.analysis.table import MISSING, Table
+from r2t_lmeval.analysis.tables import MISSING, PROBE_HEADER, Table, probe_cells
 
 PAPER_NOTE = "Rows marked paper are the paper's own figures, from the SVD of its Eq. 5. They were not measured here."
 
@@ -103,9 +103,9 @@ def probe_table(findings: Findings) -> Table:
         for mode, probes in sorted(study.manifest.probes.items()):
             for condition, probe in probes.items():
                 labels = [*findings.study_labels(study), condition_name(mode, condition)]
-                rows.append([*labels, *wording.probe_cells(probe), " | ".join(probe.first_words)])
+                rows.append([*labels, *probe_cells(probe), " | ".join(probe.first_words)])
     label_header = [*findings.study_header, "Condition"]
-    header = [*label_header, *wording.PROBE_HEADER, "First words"]
+    header = [*label_header, *PROBE_HEADER, "First words"]
     text_columns = (*range(len(label_header)), len(header) - 1)
     return Table("The probe", header, rows, text_columns, label="probe")
 

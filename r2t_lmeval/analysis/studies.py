@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from r2t_lmeval.analysis.manifest import BASELINE, R2T, Cell, Manifest, Status, condition_name
 from r2t_lmeval.analysis.runs import Run, TaskRun, load_run
 from r2t_lmeval.analysis.scores import Score, choose_metric, score
-from r2t_lmeval.analysis.study_manifest import BASELINE, R2T, Cell, Manifest, Status
 from r2t_lmeval.errors import R2TError
 from r2t_lmeval.method.probe import ProbeResult
 from r2t_lmeval.method.spec import USER_FUNCTION
@@ -58,11 +58,6 @@ class CellResult:
         """The method arguments that the run recorded, or else those that were planned. The rotation is the study's."""
         recorded = self.run.setup.treatment if self.run and self.status == "finished" else {}
         return {name: value for name, value in (self.cell.arguments | recorded).items() if name != "rotation"}
-
-
-def condition_name(mode: str, condition: str) -> str:
-    """Base, Base+R2T, Base+random and so on."""
-    return mode.capitalize() + ("" if condition == BASELINE else f"+{condition}")
 
 
 def load_studies(folders: Sequence[Path]) -> list[Study]:

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, replace
 
-from r2t_lmeval.analysis import inspection
+from r2t_lmeval.analysis import tables as inspection
 from r2t_lmeval.analysis.findings import Findings
 from r2t_lmeval.analysis.studies import Study, main_arguments
-from r2t_lmeval.analysis.table import Table
+from r2t_lmeval.analysis.tables import Table
 from r2t_lmeval.errors import R2TError
 from r2t_lmeval.method.geometry import BenchmarkGeometry, describe
 from r2t_lmeval.method.rotation import Rotation

@@ -3,16 +3,13 @@
 from collections.abc import Iterable, Sequence
 
 from r2t_lmeval.analysis.contrast import Contrast
-from r2t_lmeval.analysis.intervals import ALPHA
-from r2t_lmeval.analysis.statistics import Effect, Estimate
-from r2t_lmeval.analysis.table import MISSING, Table
-from r2t_lmeval.method.probe import ProbeResult
+from r2t_lmeval.analysis.statistics import ALPHA, Effect, Estimate
+from r2t_lmeval.analysis.tables import MISSING, Table
 
 LabelledContrast = tuple[list[str], Contrast | str]
 
 MOST_NAMED = 8
 EFFECT_HEADER = ["Difference [95%]", "Won/lost", "p", "Holm p", "Detects", "Verdict"]
-PROBE_HEADER = ["Derailed", "Thinks", "Surprise", "Norm", "A token's norm"]
 LEGEND = (
     "Fractions are shown in per cent and their differences in points. Intervals and p-values are paired over problems, "
     "with repeats averaged within a problem. Verdicts use Holm's p, corrected across the table's rows, at 5%. "
@@ -76,13 +73,6 @@ def effect_cells(effect: Effect, p_holm: float, won: int, lost: int, *, is_fract
         p_value(p_holm),
         "nothing" if effect.detectable is None else number(effect.detectable, is_fraction),
     ]
-
-
-def probe_cells(result: ProbeResult) -> list[str]:
-    """The cells under PROBE_HEADER."""
-    answers = ["yes" if value else "no" for value in (result.derailed, result.thinks)]
-    measures = result.surprise, result.norm, result.token_norm
-    return answers + [MISSING if value is None else f"{value:.1f}" for value in measures]
 
 
 def contrast_table(title: str, header: list[str], rows: Sequence[LabelledContrast], label: str = "") -> Table:

@@ -8,7 +8,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from r2t_lmeval.analysis.study_manifest import BASELINE, R2T
+from r2t_lmeval.analysis.manifest import BASELINE, R2T
 from r2t_lmeval.errors import R2TError
 from r2t_lmeval.method.spec import CONTROLS, USER_FUNCTION, MethodSpec
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from r2t_lmeval.analysis.power import detectable_effects
+from r2t_lmeval.analysis.manifest import BASELINE
 from r2t_lmeval.analysis.runs import load_run
-from r2t_lmeval.analysis.study_manifest import BASELINE
+from r2t_lmeval.analysis.statistics import detectable_effects
 from r2t_lmeval.engines.devices import default_device, describe_device
 from r2t_lmeval.engines.settings import budget_in
 from r2t_lmeval.errors import R2TError
@@ -95,9 +95,9 @@ class Cost:
             is_same_model = plan.earlier.models[cell.mode] == plan.recipe.models[cell.mode]
             if cell.condition == BASELINE and cell.folder and is_same_model:
                 with suppress(R2TError):  # A damaged cell tells nothing.
-                    record = load_run(plan.folder / cell.folder / (cell.results or "")).setup.r2t
-                    if tokens := record.get("tasks", {}).get(cell.lm_eval_task, {}).get("tokens"):
-                        measured[cell.task, cell.mode] = tokens
+                    record = load_run(plan.folder / cell.folder / (cell.results or "")).record
+                    if record and (task := record.tasks.get(cell.lm_eval_task)) and task.tokens:
+                        measured[cell.task, cell.mode] = task.tokens
         return measured
 
 

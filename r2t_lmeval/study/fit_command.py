@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 
-from r2t_lmeval.analysis.inspection import summarise
+from r2t_lmeval.analysis.tables import summarise
 from r2t_lmeval.digest import digest
 from r2t_lmeval.errors import R2TError, check_count
 from r2t_lmeval.files import user_cache_folder

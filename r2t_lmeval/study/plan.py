@@ -4,8 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from r2t_lmeval.analysis.studies import condition_name
-from r2t_lmeval.analysis.study_manifest import Cell, Manifest
+from r2t_lmeval.analysis.manifest import Cell, Manifest, condition_name
 from r2t_lmeval.errors import R2TError
 from r2t_lmeval.method.method import load_function
 from r2t_lmeval.method.rotation import MIN_ROWS, Rotation

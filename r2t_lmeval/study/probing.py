@@ -8,8 +8,7 @@ from itertools import zip_longest
 from pathlib import Path
 
 from r2t_lmeval import demo
-from r2t_lmeval.analysis.table import Table
-from r2t_lmeval.analysis.wording import PROBE_HEADER, probe_cells
+from r2t_lmeval.analysis.tables import PROBE_HEADER, Table, probe_cells
 from r2t_lmeval.errors import R2TError
 from r2t_lmeval.files import user_cache_folder
 from r2t_lmeval.harness.origins import questions_of

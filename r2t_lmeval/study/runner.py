@@ -4,9 +4,8 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 
-from r2t_lmeval.analysis import study_manifest
+from r2t_lmeval.analysis.manifest import FILE_NAME, condition_name
 from r2t_lmeval.analysis.report import write_report
-from r2t_lmeval.analysis.studies import condition_name
 from r2t_lmeval.engines.delimiters import Delimiters
 from r2t_lmeval.errors import R2TError
 from r2t_lmeval.harness import patches
@@ -37,7 +36,7 @@ class StudyRunner:
         plan.checkpoints.observer = self._progress
         with locked(plan.folder):
             # An earlier run's manifest and report stay until one of its cells may change.
-            if not (plan.folder / study_manifest.FILE_NAME).exists():
+            if not (plan.folder / FILE_NAME).exists():
                 self._save_manifest()
             with patches.environment_described_once(), closing(plan.checkpoints), closing(self._progress):
                 self._run_cells()

@@ -8,7 +8,7 @@ from typing import Any
 
 from lm_eval.api.instance import Instance
 
-from r2t_lmeval.analysis.study_manifest import Status
+from r2t_lmeval.analysis.manifest import Status
 from r2t_lmeval.engines.protocol import Request
 from r2t_lmeval.harness.origins import questions_of
 from r2t_lmeval.harness.primed_lm import PrimedLM
@@ -93,7 +93,7 @@ def _samples(loaded: LoadedTask, model: PrimedLM) -> list[Instance]:
 def _state(setup: ModeSetup, cell: PlannedCell, instances: Sequence[Instance]) -> CellState:
     model = setup.model(cell.condition)
     if run := setup.cell_run(cell, model).finished_run(model):
-        return CellState("finished", results=run.path.name, recorded_mode=run.setup.mode)
+        return CellState("finished", results=run.path.name, recorded_mode=run.mode)
     if model.builder.priming:
         model.builder.priming.prepare(questions_of(cell.loaded.task))
     requests = model.compose(instances)

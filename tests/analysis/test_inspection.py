@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from r2t_lmeval.analysis.inspection import summarise, summarise_as_json
+from r2t_lmeval.analysis.tables import summarise, summarise_as_json
 from r2t_lmeval.method.rotation import Rotation
 from r2t_lmeval.method.rotation_file import Origin, Provenance, Source
 

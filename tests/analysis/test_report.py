@@ -13,8 +13,8 @@ from scipy import stats
 from benchmarks.synthetic_runs import planned_cell, sample_lines, write_cell, write_manifest, write_run
 from r2t_lmeval.analysis import figures, report
 from r2t_lmeval.analysis.compare import compare_runs
-from r2t_lmeval.analysis.report import report_studies, write_report
-from r2t_lmeval.analysis.table import Table
+from r2t_lmeval.analysis.report import report_folders, write_report
+from r2t_lmeval.analysis.tables import Table
 from r2t_lmeval.errors import R2TError
 from r2t_lmeval.method.probe import ProbeResult
 from r2t_lmeval.method.rotation import Rotation
@@ -102,7 +102,7 @@ def joint(tmp_path_factory):
     hostile = [cell.model_copy(update={"task": LABEL, "command": MARKUP}) for cell in cells_of(second, answer=MARKUP)]
     probes = {"base": {"R2T": ProbeResult(False, False, None, None, None, [MARKUP])}}
     write_manifest(second, hostile, note=f"{MARKUP}\ud800\n\\end{{document}}", probes=probes)
-    text = report_studies([first, second], root / "out")
+    text = report_folders([first, second], root / "out")
     return root / "out", text
 
 
@@ -258,9 +258,9 @@ def test_studies_of_one_name_are_told_apart_and_the_output_must_be_a_folder(tmp_
     folders = [tmp_path / "a", tmp_path / "b"]
     for folder in folders:
         write_manifest(folder, cells_of(folder)[:2], name="demo")
-    assert "studies: a and b" in report_studies(folders, tmp_path / "out")
+    assert "studies: a and b" in report_folders(folders, tmp_path / "out")
     with pytest.raises(R2TError, match="is a file"):
-        report_studies(folders, tmp_path / "out" / "table.csv")
+        report_folders(folders, tmp_path / "out" / "table.csv")
 
 
 def test_a_flip_shows_samples_that_account_for_it(tmp_path, no_figures):
@@ -288,7 +288,7 @@ def test_gpqa_is_withheld(tmp_path, no_figures):
 
     study = tmp_path / "study"
     write_manifest(study, [write_cell(study, "r2t_gpqa_diamond", *key, secret(right)) for key, right in RIGHT.items()])
-    text = report_studies([study], tmp_path / "out")
+    text = report_folders([study], tmp_path / "out")
     assert "SECRET" not in text + "".join(path.read_text() for path in (tmp_path / "out").rglob("*.*"))
     assert all("withheld" in Page(path).text for path in (tmp_path / "out").rglob("*.html"))
 

@@ -8,15 +8,15 @@ from scipy import stats
 
 from benchmarks import simulated_studies
 from benchmarks.simulated_scores import DIFFICULTIES, EFFECTS, simulate
-from r2t_lmeval.analysis.power import detectable_effects
-from r2t_lmeval.analysis.sign_flip import sign_flip_p
 from r2t_lmeval.analysis.statistics import (
     PairedScores,
+    detectable_effects,
     estimate_effect,
     estimate_score,
     holm,
     holm_by_direction,
     pool_effects,
+    sign_flip_p,
 )
 
 seeded = settings(derandomize=True, max_examples=60, deadline=None, database=None)

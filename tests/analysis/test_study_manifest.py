@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from benchmarks.synthetic_runs import planned_cell, sample_lines, write_cell, write_manifest, write_run
+from r2t_lmeval.analysis.manifest import Cell, Manifest
 from r2t_lmeval.analysis.report import write_report
-from r2t_lmeval.analysis.study_manifest import Cell, Manifest
 from r2t_lmeval.errors import R2TError
 from r2t_lmeval.method.probe import ProbeResult
 
@@ -55,7 +55,7 @@ def test_a_study_of_format_1_opens_whole(tmp_path):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda fields: fields.update(format_version=3), "format version 3"),
+        (lambda fields: fields.update(format_version=4), "format version 4"),
         (lambda fields: fields.update(format_version=1), "damaged"),
         (lambda fields: fields["cells"].extend(fields["cells"]), "twice"),
         (lambda fields: fields["cells"][0].update(status="finished"), "has a folder"),

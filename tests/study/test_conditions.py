@@ -8,7 +8,7 @@ import tiny
 from studies import ONE_FILE, PROBLEMS, cells_of, generated_requests, no_report, output_of, run_study  # noqa: F401
 
 from r2t_lmeval import R2TError, Rotation
-from r2t_lmeval.analysis.study_manifest import Manifest
+from r2t_lmeval.analysis.manifest import Manifest
 from r2t_lmeval.harness import primed_lm
 from r2t_lmeval.study.recipe import load_recipe
 

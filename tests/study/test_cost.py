@@ -9,7 +9,7 @@ import pytest
 import tiny
 from studies import PROBLEMS, cells_of, no_report, output_of, run_study  # noqa: F401
 
-from r2t_lmeval.analysis.power import detectable_effects
+from r2t_lmeval.analysis.statistics import detectable_effects
 from r2t_lmeval.study.progress import Stage, StudyProgress
 
 pytestmark = pytest.mark.usefixtures("quick_harness")

@@ -10,7 +10,7 @@ import pytest
 import tiny
 from studies import PROBLEMS, cells_of, generated_requests, no_report, output_of, run_study  # noqa: F401
 
-from r2t_lmeval.analysis.study_manifest import Manifest
+from r2t_lmeval.analysis.manifest import Manifest
 from r2t_lmeval.cli import main
 from r2t_lmeval.study.cells import CellRun
 

@@ -12,7 +12,7 @@ import tiny
 from studies import capable_model, generated_requests
 
 from r2t_lmeval import R2TError, Rotation
-from r2t_lmeval.analysis.study_manifest import Manifest
+from r2t_lmeval.analysis.manifest import Manifest
 from r2t_lmeval.cli import main
 from r2t_lmeval.engines.cache import Store
 from r2t_lmeval.study.recipe import SIZE_LIMIT, load_recipe

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import tiny
 
-from r2t_lmeval.analysis.study_manifest import Manifest
+from r2t_lmeval.analysis.manifest import Manifest
 from r2t_lmeval.cli import main
 from r2t_lmeval.engines.auto import AutoEngine
 from r2t_lmeval.engines.progress import Progress

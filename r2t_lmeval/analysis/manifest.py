@@ -10,14 +10,13 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, JsonValue, model_validator
 
-from r2t_lmeval.analysis.report_files import remove_report
 from r2t_lmeval.errors import R2TError
 from r2t_lmeval.files import MEGABYTE, read_text, write_atomically
 from r2t_lmeval.method.probe import ProbeResult
 from r2t_lmeval.method.spec import Mode
 
 FILE_NAME = "study.json"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 SIZE_LIMIT = 16 * MEGABYTE
 BASELINE, R2T = "baseline", "R2T"  # The names of the unprimed condition and of the main one.
 
@@ -98,7 +97,7 @@ class Manifest(BaseModel):
         try:
             fields = json.loads(text)
             version = fields.pop("format_version")
-            if version not in (1, FORMAT_VERSION):
+            if version not in (1, 2, FORMAT_VERSION):
                 raise R2TError(
                     f"{path} has format version {version!r}, and this r2t-lmeval reads up to version {FORMAT_VERSION}. "
                     "Use the r2t-lmeval that wrote it."
@@ -123,3 +122,32 @@ def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
             cell.update(condition=primer, arguments={"primer": primer, **common}, control=True)
         cell.update(status="finished")
     return fields
+
+
+DIFFERENCES, GEOMETRY, MATH_VISION = "differences", "figure1-geometry", "figure3-mathvision"
+FIGURE_FORMATS = ("pdf", "svg")
+PAGE, TEX = "report.html", "table.tex"
+CELLS_CSV, POOLED_CSV, GEOMETRY_CSV = "table.csv", "pooled.csv", f"figures/{GEOMETRY}.csv"
+
+
+def figure_file(name: str, extension: str) -> str:
+    return f"figures/{name}.{extension}"
+
+
+def samples_page(name: str) -> str:
+    return f"samples/{name}.samples.html"
+
+
+def remove_report(folder: Path) -> None:
+    names = [PAGE, TEX, CELLS_CSV, POOLED_CSV, GEOMETRY_CSV]
+    names += [figure_file(name, kind) for name in (DIFFERENCES, GEOMETRY, MATH_VISION) for kind in FIGURE_FORMATS]
+    try:
+        for path in [*(folder / name for name in names), *folder.glob(samples_page("*"))]:
+            path.unlink(missing_ok=True)
+    except OSError as error:
+        raise R2TError(f"Cannot replace {error.filename}: {error.strerror}. Fix that and run again.") from error
+
+
+def condition_name(mode: str, condition: str) -> str:
+    """Base, Base+R2T, Base+random and so on."""
+    return mode.capitalize() + ("" if condition == BASELINE else f"+{condition}")
