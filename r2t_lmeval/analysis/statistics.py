@@ -1,5 +1,7 @@
 """Paired statistics in which the problem, not the sample, is the unit. docs/statistics.md gives the reasons."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
