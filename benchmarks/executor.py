@@ -16,9 +16,8 @@ from pathlib import Path
 
 from r2t_lmeval.scoring.executor import extraction, score
 from r2t_lmeval.scoring.executor.environment import Environment, open_environment
-from r2t_lmeval.scoring.executor.machine import default_workers
-from r2t_lmeval.scoring.executor.official import PASS, Program, TaskRow
-from r2t_lmeval.scoring.executor.sandbox import launch
+from r2t_lmeval.scoring.executor.pool import PASS, Program, TaskRow
+from r2t_lmeval.scoring.executor.sandbox import default_workers, launch
 
 # One check in a new interpreter, with the same sandbox, bytecode and font list as a warm worker.
 COLD_CHECK = """

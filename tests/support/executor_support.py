@@ -9,9 +9,8 @@ from contextlib import closing
 import pytest
 
 from r2t_lmeval.errors import R2TError
-from r2t_lmeval.scoring.executor.connection import Connection
 from r2t_lmeval.scoring.executor.environment import ALLOW_MINIMAL, open_environment
-from r2t_lmeval.scoring.executor.official import Program
+from r2t_lmeval.scoring.executor.pool import Connection, Program
 from r2t_lmeval.scoring.executor.sandbox import NO_SANDBOX, check_sandbox
 
 TASK = {

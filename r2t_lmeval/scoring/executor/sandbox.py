@@ -1,17 +1,25 @@
-"""Starting a script in the executor's environment, inside bubblewrap unless the user opted out."""
+"""The sandbox: starting a script inside bubblewrap, explaining why it cannot start, and its share of the machine."""
 
 import os
+import shutil
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from r2t_lmeval.scoring.executor.bubblewrap import NO_SANDBOX, diagnose, find_bubblewrap
-from r2t_lmeval.scoring.executor.environment import COPIED_LIBRARIES, PYTHON
+from r2t_lmeval.errors import R2TError
+from r2t_lmeval.runtime import local_ranks
 
+NO_SANDBOX = "R2T_NO_SANDBOX"
 EXIT_SECONDS = 10
+CHECK_MEMORY = 4 << 30
+
+# Within the environment's folder.
+PYTHON = Path("bin/python")
+COPIED_LIBRARIES = Path("copied-libraries")
 
 _ENVIRONMENT_INSIDE = Path("/opt/executor")
 _SCRIPTS_INSIDE = Path("/opt/scripts")
@@ -33,6 +41,41 @@ _SYSTEM_SETTINGS = (
     "services",
     "ssl/certs",
 )
+
+_INSTALL = (
+    "Install it with `sudo apt install bubblewrap` or, without root, with `conda install -c conda-forge bubblewrap`."
+)
+_APPARMOR = (
+    "The usual cause is the AppArmor rule of Ubuntu 24.04 and later against user namespaces. To exempt bubblewrap "
+    "alone, have an administrator run:\n"
+    "  echo 'abi <abi/4.0>, profile r2t-bwrap \"{program}\" flags=(unconfined) {{ userns, }}' "
+    "| sudo tee /etc/apparmor.d/r2t-bwrap\n"
+    "  sudo apparmor_parser -r /etc/apparmor.d/r2t-bwrap"
+)
+_DOCKER = (
+    "Start Docker with `--security-opt seccomp=unconfined --security-opt apparmor=unconfined "
+    "--security-opt systempaths=unconfined`, or Podman with `--security-opt unmask=ALL`."
+)
+_MASKED_PROC = f"This container masks parts of /proc, so the sandbox cannot mount its own. {_DOCKER}"
+_NO_MOUNTS = f"This container's security profile forbids mounts. {_DOCKER}"
+_NO_NAMESPACES = (
+    "It needs unprivileged user namespaces. An administrator allows them with "
+    "`sudo sysctl user.max_user_namespaces=10000` or, on older Debian, "
+    f"`sudo sysctl kernel.unprivileged_userns_clone=1`. In a container, its profile forbids them. {_DOCKER}"
+)
+_UNUSABLE = f"This copy of bubblewrap is too old, or does not run on its own. {_INSTALL}"
+# By a phrase of bubblewrap's own message.
+_CURES = {
+    "setting up uid map": _APPARMOR,
+    "loopback: Failed RTM_": _APPARMOR,
+    "mount proc": _MASKED_PROC,
+    "make / slave": _NO_MOUNTS,
+    "Unknown option": _UNUSABLE,
+    "shared libraries": _UNUSABLE,
+}
+
+_CONTROL_GROUPS = Path("/sys/fs/cgroup")
+_OWN_GROUPS = Path("/proc/self/cgroup")
 
 
 def is_sandboxed() -> bool:
@@ -145,3 +188,72 @@ def _variables(folder: Path, temporary: Path, home: Path) -> dict[str, str]:
         "OMP_NUM_THREADS": "1",
         "OPENBLAS_NUM_THREADS": "1",
     }
+
+
+def find_bubblewrap() -> Path:
+    program = shutil.which("bwrap")
+    if program is not None:
+        return Path(program).resolve()
+    if sys.platform != "linux":
+        raise _refusal("bubblewrap runs only on Linux.", "Score on a Linux machine, or in a Linux container.")
+    raise _refusal("bubblewrap is not installed.", _INSTALL)
+
+
+def diagnose(message: str) -> R2TError:
+    """Return the error, with its cure, for a bubblewrap that failed with this message."""
+    cure = next((cure for phrase, cure in _CURES.items() if phrase in message), _NO_NAMESPACES)
+    return _refusal(f"bubblewrap cannot start ({message.strip()}).", cure.format(program=find_bubblewrap()))
+
+
+def _refusal(cause: str, cure: str) -> R2TError:
+    return R2TError(
+        f"BigCodeBench runs generated code, which needs a sandbox, but {cause} {cure}\n"
+        f"If you are already in a disposable container, set {NO_SANDBOX}=1 to run without one."
+    )
+
+
+def check_memory() -> int:
+    """Return the bytes that one check may hold. It does not depend on the number of workers, so verdicts do not."""
+    return min(CHECK_MEMORY, _memory() // 2)
+
+
+def default_workers() -> int:
+    """Return this rank's share of the workers that the machine has cores and memory for."""
+    workers = min(_cores(), _memory() * 3 // 4 // check_memory())
+    return max(1, workers // local_ranks())
+
+
+def _cores() -> int:
+    counts = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    for quota, period in _limits("cpu.max") + _limits("cpu.cfs_quota_us", "cpu.cfs_period_us"):
+        counts.append(quota // period)
+    return min(counts)
+
+
+def _memory() -> int:
+    sizes = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for (size,) in _limits("memory.max") + _limits("memory.limit_in_bytes"):
+        sizes.append(size)
+    return min(sizes)
+
+
+def _limits(*names: str) -> list[list[int]]:
+    """Return the numbers in the named files, for each control group that sets such a limit."""
+    limits = []
+    for folder in _control_groups():
+        with suppress(OSError):
+            words = [word for name in names for word in (folder / name).read_text().split()]
+            if words and all(word.isdigit() for word in words):  # No limit is "max" or "-1".
+                limits.append([int(word) for word in words])
+    return limits
+
+
+def _control_groups() -> list[Path]:
+    """Containers and cluster jobs are limited by their control group, or by one above it."""
+    folders = []
+    with suppress(OSError):
+        for line in _OWN_GROUPS.read_text().splitlines():
+            _, controller, name = line.split(":", 2)
+            group = Path(name.lstrip("/"))
+            folders += [_CONTROL_GROUPS / controller / level for level in (group, *group.parents)]
+    return folders

@@ -15,10 +15,8 @@ import pytest
 from executor_support import TASK, answer, read_rows, solution, status
 
 from r2t_lmeval.errors import R2TError
-from r2t_lmeval.scoring.executor import check_ready, connection, machine, score
-from r2t_lmeval.scoring.executor.connection import Connection
-from r2t_lmeval.scoring.executor.official import Program
-from r2t_lmeval.scoring.executor.pool import open_pool
+from r2t_lmeval.scoring.executor import check_ready, pool, sandbox, score
+from r2t_lmeval.scoring.executor.pool import Connection, Program, open_pool
 from r2t_lmeval.scoring.executor.sandbox import NO_SANDBOX
 
 environment = executor_support.environment
@@ -41,7 +39,7 @@ def unique_seconds():
 def small_memory_and_a_secret(environment):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("R2T_TEST_SECRET", "secret")
-        patch.setattr(machine, "CHECK_MEMORY", 600 << 20)
+        patch.setattr(sandbox, "CHECK_MEMORY", 600 << 20)
         yield
 
 
@@ -49,7 +47,7 @@ def small_memory_and_a_secret(environment):
 def fake_worker(monkeypatch, tmp_path):
     def use(script):
         (tmp_path / "fake.py").write_text(script)
-        monkeypatch.setattr(connection, "WORKER", tmp_path / "fake.py")
+        monkeypatch.setattr(pool, "WORKER", tmp_path / "fake.py")
 
     return use
 
@@ -130,7 +128,7 @@ def test_endless_loop_gets_a_verdict(worker, body, expected):
 @pytest.mark.slow
 def test_unbounded_memory_is_stopped_well_before_the_time_limit(worker, body):
     worker.start()
-    request = connection._checking(Program.calibrated(TASK, solution(body)), 30)
+    request = pool._checking(Program.calibrated(TASK, solution(body)), 30)
     assert worker._exchange(request) == {"outcome": "over_limit", "clean": True}
     assert status(worker) == "pass"
 
@@ -206,7 +204,7 @@ def test_sanitize_survives_characters_that_python_cannot_parse(worker):
 
 def test_stalled_extraction_is_an_error_and_not_a_verdict(worker, monkeypatch):
     worker.start()
-    monkeypatch.setattr(connection, "SANITIZE_SECONDS", 0)
+    monkeypatch.setattr(pool, "SANITIZE_SECONDS", 0)
     with pytest.raises(R2TError, match="did not finish"):
         worker.sanitize(answer(), "task_func")
 
@@ -241,8 +239,8 @@ def test_executor_that_silently_starts_failing_is_an_error(environment, fake_wor
         "    print(json.dumps({'outcome': 'done', 'value': next(values, 'fail'), 'clean': True}), flush=True)"
     )
     results = {}
-    with pytest.raises(R2TError, match="a right solution gave 'fail'"), open_pool(environment, 1) as pool:
-        results = pool.run(status, ["pass"], "Running")
+    with pytest.raises(R2TError, match="a right solution gave 'fail'"), open_pool(environment, 1) as workers:
+        results = workers.run(status, ["pass"], "Running")
     assert results == {"pass": "fail"}
 
 

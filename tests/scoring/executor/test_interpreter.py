@@ -15,7 +15,7 @@ from executor_support import TASK, answer, status
 from r2t_lmeval.cli import main
 from r2t_lmeval.errors import R2TError
 from r2t_lmeval.scoring.executor import score
-from r2t_lmeval.scoring.executor.connection import Connection
+from r2t_lmeval.scoring.executor.pool import Connection
 
 environment = executor_support.environment
 pytestmark = pytest.mark.slow

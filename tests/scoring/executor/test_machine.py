@@ -5,7 +5,7 @@ import os
 import pytest
 
 from r2t_lmeval import runtime
-from r2t_lmeval.scoring.executor import machine
+from r2t_lmeval.scoring.executor import sandbox
 
 GIB = 1 << 30
 
@@ -16,8 +16,8 @@ def groups(tmp_path, monkeypatch):
     (tmp_path / "own").write_text("0::/job/step\n4:memory:/job\n3:cpu,cpuacct:/job\n")
     for folder in ("job/step", "memory/job", "cpu,cpuacct/job"):
         (tmp_path / folder).mkdir(parents=True)
-    monkeypatch.setattr(machine, "_OWN_GROUPS", tmp_path / "own")
-    monkeypatch.setattr(machine, "_CONTROL_GROUPS", tmp_path)
+    monkeypatch.setattr(sandbox, "_OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(sandbox, "_CONTROL_GROUPS", tmp_path)
     monkeypatch.setattr(os, "sysconf", lambda _: 1 << 20)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(32), raising=False)
     for name in runtime.LOCAL_RANK_VARIABLES:
@@ -40,8 +40,8 @@ def groups(tmp_path, monkeypatch):
 def test_workers_together_stay_within_the_limits_of_the_container(groups, limits, gibibytes, workers):
     for name, limit in limits.items():
         (groups / name).write_text(f"{limit}\n")
-    assert machine.check_memory() == gibibytes * GIB
-    assert machine.default_workers() == workers
+    assert sandbox.check_memory() == gibibytes * GIB
+    assert sandbox.default_workers() == workers
 
 
 @pytest.mark.parametrize(
@@ -58,11 +58,11 @@ def test_workers_together_stay_within_the_limits_of_the_container(groups, limits
 def test_ranks_share_the_machine(monkeypatch, variables, workers):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    assert machine.default_workers() == workers
+    assert sandbox.default_workers() == workers
 
 
 def test_ranks_share_the_memory_but_a_check_keeps_its_limit(groups, monkeypatch):
     (groups / "job/memory.max").write_text(str(64 * GIB))
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
-    assert machine.default_workers() == 3
-    assert machine.check_memory() == 4 * GIB
+    assert sandbox.default_workers() == 3
+    assert sandbox.check_memory() == 4 * GIB

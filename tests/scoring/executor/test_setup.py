@@ -14,18 +14,20 @@ from r2t_lmeval.cli import main
 from r2t_lmeval.digest import digest
 from r2t_lmeval.errors import R2TError
 from r2t_lmeval.scoring.executor import (
+    FAILURE_SECONDS,
+    INSTRUCTION,
+    CanonicalCache,
     Verdict,
-    bubblewrap,
     build_environment,
     check_ready,
     environment,
     environment_identity,
     official_samples,
     prompt,
+    sandbox,
 )
-from r2t_lmeval.scoring.executor.canonical import FAILURE_SECONDS, CanonicalCache
 from r2t_lmeval.scoring.executor.environment import ALLOW_MINIMAL, Environment, open_environment
-from r2t_lmeval.scoring.executor.official import INSTRUCTION, Program
+from r2t_lmeval.scoring.executor.pool import Program
 from r2t_lmeval.scoring.executor.sandbox import NO_SANDBOX
 
 # It also stands in for the environment's Python, whose fourth argument is where NLTK's data goes.
@@ -148,7 +150,7 @@ def test_scoring_without_a_sandbox_is_refused_with_the_opt_out(tmp_path, monkeyp
 def test_set_up_names_the_cure_before_it_builds_anything(tmp_path, monkeypatch, capsys, system, message, cure):
     monkeypatch.delenv(NO_SANDBOX)
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr(bubblewrap, "sys", SimpleNamespace(platform=system))
+    monkeypatch.setattr(sandbox, "sys", SimpleNamespace(platform=system))
     if message:
         write_program(tmp_path / "bwrap", f'#!/bin/sh\necho "bwrap: {message}" >&2; exit 1')
     assert main(["setup-bigcodebench"])
