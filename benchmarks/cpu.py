@@ -89,7 +89,7 @@ def main() -> None:
         print(f"{f'hf, float32, batch {size}':<24}{stock}   hf-r2t writes {ratio:.2f} times as fast", flush=True)
 
     if options.priming:
-        width = ours(rotation=None).weights.width
+        width = ours(rotation=None).pipeline.model.width
         rotation = Rotation.fit(*np.random.default_rng(0).standard_normal((2, 90, width)))
         first_token = settings | {"max_gen_toks": 1}
         primed, unprimed = (run(partial(ours, rotation=each), questions, first_token) for each in (rotation, None))

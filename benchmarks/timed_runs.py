@@ -18,9 +18,8 @@ from r2t_lmeval.engines.auto import AutoEngine, EngineOptions
 from r2t_lmeval.engines.delimiters import THINK_TAGS
 from r2t_lmeval.engines.paged import engine as paged_engine
 from r2t_lmeval.engines.paged.runners import EagerRunner, GraphRunner, PendingResult
-from r2t_lmeval.engines.protocol import Activity, Completion, Context, Listener, Request, StopRules
+from r2t_lmeval.engines.protocol import Activity, Completion, Context, Listener, Primer, Request, StopRules
 from r2t_lmeval.engines.settings import Sampling
-from r2t_lmeval.method.primer import Primer
 
 
 class InvalidRun(Exception):

@@ -16,12 +16,12 @@ import transformers
 
 from benchmarks.traces import TOKENIZER, load_traces
 from r2t_lmeval.engines.delimiters import Delimiters
-from r2t_lmeval.engines.progress import Progress
 from r2t_lmeval.engines.protocol import Activity, Context, Request, StopRules
 from r2t_lmeval.engines.sequence import Vocabulary
 from r2t_lmeval.engines.settings import Sampling
 from r2t_lmeval.engines.vllm.driver import Driver
 from r2t_lmeval.engines.vllm.engine import VLLMEngine
+from r2t_lmeval.method.pipeline import Progress
 
 PROMPT_TOKENS, ROUNDS = 200, 3
 QWEN, GEMMA = Delimiters("<think>\n", "\n</think>"), Delimiters("<|channel>thought\n", "\n<channel|>")

@@ -34,7 +34,7 @@ def stored(tmp_path, monkeypatch):
 @pytest.fixture
 def generated(monkeypatch):
     """Collects the requests of which an answer is generated, leaving aside the probe's few tokens."""
-    from r2t_lmeval.engines.progress import Progress
+    from r2t_lmeval.method.pipeline import Progress
 
     finish, requests = Progress.finish, []
     monkeypatch.setattr(
@@ -78,7 +78,7 @@ def test_the_fit_is_repeated_from_its_cache_and_knows_its_own_file(stored, gener
     before = Rotation.load("base.safetensors")
     command = "fit --model model --mode base --problems problems/sums.jsonl problems/digits.jsonl --limit 4"
     assert main(f"{command} --gen_kwargs max_gen_toks=100 --use_cache cache --output base.safetensors".split()) == 0
-    assert Rotation.load("base.safetensors").format_1_digest == before.digest
+    assert Rotation.load("base.safetensors").legacy_digest == before.digest
     assert not generated
 
 

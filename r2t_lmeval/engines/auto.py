@@ -15,12 +15,12 @@ from r2t_lmeval.digest import digest
 from r2t_lmeval.engines.cpu import gains_from_float32, in_float32, pack_for
 from r2t_lmeval.engines.devices import describe_device
 from r2t_lmeval.engines.generate import GenerateEngine
-from r2t_lmeval.engines.identity import Weights
+from r2t_lmeval.engines.identity import ModelInfo, change_stamp
 from r2t_lmeval.engines.paged.engine import MAX_DRAFT_TOKENS, PagedEngine
 from r2t_lmeval.engines.paged.layers import Unsupported
-from r2t_lmeval.engines.protocol import Activity, Context, Engine, Listener, ModelInfo, ProbeScore, Request
+from r2t_lmeval.engines.protocol import Activity, Context, Listener, ProbeScore, Request
 from r2t_lmeval.engines.sequence import Vocabulary
-from r2t_lmeval.engines.transformers_engine import LoadedModel
+from r2t_lmeval.engines.transformers_engine import LoadedModel, TransformersEngine
 from r2t_lmeval.errors import R2TError, check_choice, check_count
 
 logger = logging.getLogger(__name__)
@@ -67,29 +67,18 @@ class AutoEngine:
         self._model = model
         self._vocabulary = Vocabulary(tokenizer)
         self._options = options
-        self._weights = Weights(model, location)
-        self._computes_in_float32 = not options.keep_dtype and not options.autocast and gains_from_float32(model)
+        self._location = location
         self._logged: set[tuple[str, str]] = set()
-        self._weights_when_checked: tuple[str, str] | None = None
+        self._stamp: object = None
 
-    def notice_changed_weights(self) -> None:
-        """Drop the converted copies of weights that have been changed since, as by training."""
-        if self._computes_in_float32 and (weights := self._weights.exact_identity()) != self._weights_when_checked:
-            self._weights_when_checked = weights
-            for name in ("_loaded", "_paged", "_generate"):
+    def model_info(self) -> ModelInfo:
+        """If the model has changed, as by training, this also drops whatever was made from its weights."""
+        stamp = change_stamp(self._model)
+        if stamp != self._stamp:
+            self._stamp = stamp
+            for name in ("_info", "_computes_in_float32", "_loaded", "_paged", "_generate"):
                 vars(self).pop(name, None)
-
-    def held_model(self) -> ModelInfo:
-        autocast = self._options.autocast
-        arithmetic = torch.float32 if self._computes_in_float32 else autocast or self._model.dtype
-        return ModelInfo(
-            weights=self._weights,
-            backend="hf",
-            device=describe_device(self._model.device),
-            arithmetic=str(arithmetic).removeprefix("torch."),
-            # A run that names no dtype is as well served by answers in the checkpoint's own.
-            cache_variants=("float32 arithmetic", None) if self._computes_in_float32 else (autocast,),
-        )
+        return self._info
 
     def complete(self, requests: Sequence[Request], listener: Listener, activity: Activity) -> None:
         pack_for(self._loaded.model, [request.rules.budget for request in requests])
@@ -100,13 +89,15 @@ class AutoEngine:
         for group in sorted(groups.values(), key=lambda group: not group[0].extras):
             self._complete_group(group, listener, activity)
 
-    def embed_prompts(self, contexts: Sequence[Context]) -> list[np.ndarray]:
-        return self._first_choice().embed_prompts(contexts)
+    def embed(self, contexts: Sequence[Context], spans: Sequence[range], listener: Listener) -> list[np.ndarray]:
+        return self._first_choice().embed(contexts, spans, listener)
 
-    def read(self, contexts: Sequence[Context], continuations: Sequence[Sequence[int]]) -> list[ProbeScore] | None:
-        return self._first_choice().read(contexts, continuations)
+    def score(
+        self, contexts: Sequence[Context], continuations: Sequence[Sequence[int]], listener: Listener
+    ) -> list[ProbeScore]:
+        return self._first_choice().score(contexts, continuations, listener)
 
-    def _first_choice(self) -> Engine:
+    def _first_choice(self) -> TransformersEngine:
         try:
             return self._paged
         except Unsupported:
@@ -133,9 +124,25 @@ class AutoEngine:
         return self._model.device.type == "cuda"
 
     @cached_property
+    def _computes_in_float32(self) -> bool:
+        return not self._options.keep_dtype and not self._options.autocast and gains_from_float32(self._model)
+
+    @cached_property
+    def _info(self) -> ModelInfo:
+        autocast = self._options.autocast
+        return ModelInfo(
+            self._model,
+            self._location,
+            device=describe_device(self._model.device),
+            compute_dtype=torch.float32 if self._computes_in_float32 else autocast,
+            # A run that names no dtype is as well served by answers in the checkpoint's own.
+            cache_variants=("float32 arithmetic", None) if self._computes_in_float32 else (autocast,),
+        )
+
+    @cached_property
     def _loaded(self) -> LoadedModel:
         model = in_float32(self._model) if self._computes_in_float32 else self._model
-        return LoadedModel(model, self._vocabulary, self.held_model(), self._options.autocast)
+        return LoadedModel(model, self._vocabulary, self._options.autocast)
 
     @cached_property
     def _paged(self) -> PagedEngine:

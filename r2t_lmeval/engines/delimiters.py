@@ -63,6 +63,7 @@ THINKING_TAG = re.compile(
 )
 OPENER_STARTS = ("", "<", "[", "\u25c1", "\ufffd")  # Nothing yet, an opener's first character, or part of one.
 OPENER_TOKENS = 64  # More than any opener takes, with the blank space before it.
+STRAY_TRACES = 0.1  # Up to this share of a task's samples, an unexpected trace is an accident.
 OPPOSITES = {"begin": "end", "start": "end", "BEGIN": "END", "START": "END"}
 
 

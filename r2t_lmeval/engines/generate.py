@@ -11,8 +11,8 @@ import torch
 import transformers
 
 from r2t_lmeval.engines import devices
-from r2t_lmeval.engines.forward import batch_inputs, can_share_batch, injected, primer_vectors, read_rows
-from r2t_lmeval.engines.protocol import Activity, Completion, Listener, Request
+from r2t_lmeval.engines.forward import batch_inputs, can_share_batch, injected, primer_vectors
+from r2t_lmeval.engines.protocol import Activity, Context, Listener, Request
 from r2t_lmeval.engines.sampling import choose_tokens
 from r2t_lmeval.engines.sequence import SequenceState, Vocabulary
 from r2t_lmeval.engines.transformers_engine import LoadedModel, TransformersEngine
@@ -33,7 +33,7 @@ class _Batch:
         self._listener = listener
         self._sampling = batch[0].sampling
         self._streams = torch.tensor([request.seed for request in batch])
-        self._positions = torch.tensor([len(request.context) for request in batch])
+        self._positions = torch.tensor([len(request.context) + len(request.written) for request in batch])
         self._hidden: np.ndarray | None = None
 
     def keep_hidden(self, _decoder: torch.nn.Module, _inputs: object, output: Sequence[torch.Tensor]) -> None:
@@ -94,7 +94,7 @@ class GenerateEngine(TransformersEngine):
 
     def _next_batch(self, pending: list[Request], longest_written: int) -> list[Request]:
         first, *others = pending
-        batch = [first, *(other for other in others if can_share_batch(first.context, other.context))]
+        batch = [first, *(other for other in others if can_share_batch(_context(first), _context(other)))]
         batch = batch[: self._batch_size]
         # Every row is as long as the longest. That may be the whole budget, until some rows show otherwise.
         new_tokens = min(first.rules.budget, 2 * longest_written or first.rules.budget)
@@ -155,20 +155,22 @@ class GenerateEngine(TransformersEngine):
         with torch.random.fork_rng(gpus), self._primed([request]):
             torch.manual_seed(request.seed)
             ids = self._generate([request], do_sample=bool(sampling), **sampling)
-        completion = self._replay(request, ids[0, len(request.context) :].tolist())
-        listener.advance(len(completion.tokens))
+        state = SequenceState(request, self._vocabulary)
+        state.extend(ids[0, len(_context(request)) :].tolist())
+        completion = state.completion()
+        listener.advance(len(completion.tokens) - len(request.written))
         listener.finish(request, completion)
 
     def _primed(self, batch: list[Request]) -> AbstractContextManager[None]:
-        contexts = [request.context for request in batch]
+        contexts = [_context(request) for request in batch]
         position = max(map(len, contexts)) - len(contexts[0].suffix) + contexts[0].primer_index
         return injected(self._model, position, primer_vectors(self._model, contexts))
 
     def _generate(self, batch: list[Request], **arguments: object) -> torch.Tensor:
-        first, contexts = batch[0], [request.context for request in batch]
+        first, contexts = batch[0], [_context(request) for request in batch]
         inputs = batch_inputs(self._model, contexts, [context.tokens for context in contexts])
         arguments |= {
-            "max_new_tokens": max(request.rules.budget for request in batch),
+            "max_new_tokens": max(request.rules.budget - len(request.written) for request in batch),
             "eos_token_id": list(first.rules.end_tokens) or None,
             "pad_token_id": contexts[0].prompt[-1],
             "return_dict_in_generate": False,
@@ -180,15 +182,6 @@ class GenerateEngine(TransformersEngine):
         finally:
             self._model.generation_config = checkpoint
 
-    def _replay(self, request: Request, tokens: list[int]) -> Completion:
-        """Apply the stop rules to finished tokens, pooling in a second pass as section 3.1 does."""
-        context = request.context
-        hidden: Sequence[np.ndarray | None] = [None] * len(tokens)
-        if request.pool:
-            with self._primed([request]):
-                _, states = read_rows(self._model, [context], [[*context.tokens, *tokens[:-1]]])
-            hidden = list(states[0, len(context) - 1 :].float().cpu().numpy())
-        transcript = SequenceState(request, self._vocabulary)
-        if not any(transcript.append(token, state) for token, state in zip(tokens, hidden, strict=True)):
-            transcript.finish_reason = "length"  # An argument such as max_time ended it.
-        return transcript.completion()
+
+def _context(request: Request) -> Context:
+    return request.context.followed_by(request.written)

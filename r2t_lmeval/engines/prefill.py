@@ -1,7 +1,7 @@
-"""Finding the beginnings that prompts share, such as a system prompt or few-shot examples."""
+"""Reading contexts with the model's own attention, and a prefix that they share only once."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
@@ -11,7 +11,7 @@ from transformers import DynamicCache, PreTrainedModel
 
 from r2t_lmeval.engines.devices import OOM_HINT, is_oom, release_memory
 from r2t_lmeval.engines.forward import ModelOutput, can_share_batch, injected, primer_vectors, read_rows
-from r2t_lmeval.engines.protocol import Context, ProbeScore
+from r2t_lmeval.engines.protocol import Context, Listener
 from r2t_lmeval.errors import R2TError
 
 Tokens = tuple[int, ...]
@@ -56,7 +56,6 @@ BATCH_TOKENS = 4096
 CPU_PADDING = 1.1  # A CPU pays in full for padding; a GPU pays for each pass.
 CPU_PASS_COST, GPU_PASS_COST = 32, 512  # What one more pass costs, in tokens.
 KEPT_SHARE = 8  # Prompts that were read for e_in may keep this fraction of the free memory.
-PROBED_LAYER = 2
 
 
 @dataclass(frozen=True)
@@ -125,21 +124,22 @@ class PromptReader:
 
     def prefill(self, batch: Sequence[Context]) -> Prefill:
         """Read one of `batches`."""
-        output, _, cache = self._read(batch)
+        output, _, cache = self.read(batch)
         assert cache is not None
         return Prefill(output.logits[:, -1], cache)
 
-    def embed_prompts(self, contexts: Sequence[Context]) -> list[np.ndarray]:
-        """Eq. 1. On a CPU the prompts are kept, since a primed run reads them next. A GPU's memory is worth more."""
-        prompts = [context.prompt_alone() for context in contexts]
+    def embed(self, contexts: Sequence[Context], spans: Sequence[range], listener: Listener) -> list[np.ndarray]:
+        """On a CPU the prompts are kept, since a primed run reads them next. A GPU's memory is worth more."""
+        span_of = {context.identity: span for context, span in zip(contexts, spans, strict=True)}
         self.forget()
-        self.expect(prompts)
+        self.expect(contexts)
         self._spare_bytes = psutil.virtual_memory().available // KEPT_SHARE if self._on_cpu else 0
         embeddings: dict[str, np.ndarray] = {}
-        while missing := [prompt for prompt in prompts if prompt.prompt_identity not in embeddings]:
+        while missing := [context for context in contexts if context.identity not in embeddings]:
             try:
                 for batch in self.batches(missing):
-                    embeddings |= self._embed(batch)
+                    embeddings |= self._embed(batch, span_of)
+                    listener.read(sum(map(len, batch)))
                 break
             except RuntimeError as error:
                 if not is_oom(error):
@@ -148,34 +148,20 @@ class PromptReader:
             if len(batch) == 1:
                 raise R2TError(f"The GPU has no memory to read a prompt of {len(batch[0])} tokens. {OOM_HINT}")
             self.batch_tokens = len(batch[0]) * (len(batch) // 2)
-        return [embeddings[context.prompt_identity] for context in contexts]
+        return [embeddings[context.identity] for context in contexts]
 
-    def read(self, contexts: Sequence[Context], continuations: Sequence[Sequence[int]]) -> list[ProbeScore]:
-        extended = [
-            replace(context, suffix=(*context.suffix, *tokens))
-            for context, tokens in zip(contexts, continuations, strict=True)
-        ]
-        counts = {each.identity: len(tokens) for each, tokens in zip(extended, continuations, strict=True)}
-        self.expect(extended)
-        readings = {}
-        for batch in self.batches(extended):
-            output, _, _ = self._read(batch, logits=max(counts[each.identity] for each in batch) + 1, all_layers=True)
-            layer = output.hidden_states[min(PROBED_LAYER, len(output.hidden_states) - 2)]  # The last is normalised.
-            for context, logits, states in zip(batch, output.logits, layer, strict=True):
-                readings[context.identity] = _reading(context, counts[context.identity], logits, states)
-        return [readings[context.identity] for context in extended]
-
-    def _embed(self, batch: Sequence[Context]) -> dict[str, np.ndarray]:
-        _, hidden, cache = self._read(batch)
+    def _embed(self, batch: Sequence[Context], span_of: dict[str, range]) -> dict[str, np.ndarray]:
+        _, hidden, cache = self.read(batch)
         embeddings = {}
-        for row, (prompt, states) in enumerate(zip(batch, hidden, strict=True)):
-            embeddings[prompt.prompt_identity] = states.float().mean(dim=0).cpu().double().numpy()
-            if cache is not None and self._spare_bytes > 0:
-                self._kept[prompt.prompt_identity] = known = _CachedPrefix.of_row(cache, row, states)
+        for row, (context, states) in enumerate(zip(batch, hidden, strict=True)):
+            span = span_of[context.identity]
+            embeddings[context.identity] = states[span.start : span.stop].float().mean(dim=0).cpu().double().numpy()
+            if cache is not None and self._spare_bytes > 0 and not context.suffix:
+                self._kept[context.prompt_identity] = known = _CachedPrefix.of_row(cache, row, states)
                 self._spare_bytes -= known.nbytes
         return embeddings
 
-    def _read(
+    def read(
         self, batch: Sequence[Context], *, logits: int = 1, all_layers: bool = False
     ) -> tuple[ModelOutput, list[torch.Tensor], DynamicCache | None]:
         """Return the output, each context's final hidden states, and the cache if it is of use."""
@@ -222,17 +208,6 @@ class PromptReader:
         if self._on_cpu and max(unread) * len(unread) > CPU_PADDING * sum(unread):
             return False
         return len(batch[0]) * len(unread) <= self.batch_tokens
-
-
-def _reading(context: Context, count: int, logits: torch.Tensor, states: torch.Tensor) -> ProbeScore:
-    """Of a context whose last `count` tokens are the continuation, from its last logits and one layer's states."""
-    continuation = torch.tensor(context.tokens[-count:], device=logits.device)
-    surprise = torch.nn.functional.cross_entropy(logits[-count - 1 : -1].float(), continuation)
-    norms = states[-len(context.suffix) :].float().norm(dim=-1)
-    norm = None
-    if context.primer:
-        norm = float(norms[context.primer_index :][: len(context.primer.vectors)].max())
-    return ProbeScore(float(surprise), norm, float(norms[-count:].median()))
 
 
 def _distinct(contexts: Iterable[Context]) -> list[Context]:

@@ -1,4 +1,6 @@
-"""The request and the completion that all engines share."""
+"""What every engine takes, does and gives back, whatever runs the model."""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -6,19 +8,35 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import numpy as np
-from PIL.Image import Image
 
 from r2t_lmeval.digest import digest
 from r2t_lmeval.engines.delimiters import Delimiters
 from r2t_lmeval.engines.settings import Sampling
-from r2t_lmeval.method.primer import Primer
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # The commands that only read results import this module, and must not load torch.
     import torch
+    from PIL.Image import Image
 
-    from r2t_lmeval.engines.identity import Weights
+    from r2t_lmeval.engines.identity import ModelInfo
 
-Block = Literal["none", "open", "closed"]  # How a context ends. "closed" is the primer's block alone.
+BROKEN = -1  # The token that is chosen where the logits are not numbers, since a device cannot raise.
+
+Block = Literal["none", "open", "closed"]  # How a context ends. "closed" is a block of ours, and not the template's.
+FinishReason = Literal["stop", "length", "pause"]  # A pause is for the pipeline, which never returns one.
+
+
+@dataclass(frozen=True, eq=False)
+class Primer:
+    """The vectors that are injected for one problem."""
+
+    vectors: np.ndarray  # [k, D], in float32.
+    rows_used: int = 0  # Of the rotation.
+    legacy_name: Callable[[], str | None] = lambda: None  # What the first release's caches call it.
+
+    @cached_property
+    def identity(self) -> str:
+        """The vectors alone determine the answers, whatever files and arguments they came from."""
+        return digest(self.vectors.shape, self.vectors.tobytes())
 
 
 @dataclass(frozen=True)
@@ -26,11 +44,11 @@ class Context:
     """What the model reads before it writes. The samples of one problem share it."""
 
     prompt: tuple[int, ...]  # e_in is pooled over these.
-    suffix: tuple[int, ...] = ()  # The think block, or its start: the template's own, or ours.
+    suffix: tuple[int, ...] = ()  # The think block or its start, and any text with which the answer begins.
     primer: Primer | None = None
     primer_index: int = 0  # The first placeholder's place in the suffix.
     # Made again on demand, since the pixels of a whole task do not fit in memory.
-    load_images: Callable[[], dict[str, "torch.Tensor"]] | None = None
+    load_images: Callable[[], dict[str, torch.Tensor]] | None = None
     image_digest: str = ""
     # For an engine that prepares images itself: those images, and the prompt with one placeholder for each.
     images: Sequence[Image] = field(default=(), compare=False)
@@ -43,8 +61,8 @@ class Context:
     def tokens(self) -> tuple[int, ...]:
         return self.prompt + self.suffix
 
-    def prompt_alone(self) -> "Context":
-        return replace(self, suffix=(), primer=None, primer_index=0)
+    def followed_by(self, tokens: Sequence[int]) -> Context:
+        return replace(self, suffix=(*self.suffix, *tokens))
 
     @cached_property
     def prompt_identity(self) -> str:
@@ -57,6 +75,8 @@ class Context:
 
 @dataclass(frozen=True)
 class StopRules:
+    """Where a sequence ends, and which part of it is the answer. They never change the tokens before that end."""
+
     budget: int  # For the trace and the answer together.
     end_tokens: tuple[int, ...]
     stop_strings: tuple[str, ...]
@@ -66,6 +86,10 @@ class StopRules:
     # Bounds on each of the two, where the task's own budget leaves no room for a trace.
     answer_budget: int | None = None
     trace_budget: int | None = None
+    answer_start: str = ""  # The part of the answer that is in the context already.
+    # Where to pause a trace, so that text can be added to it: after so many tokens, and at its closer.
+    pause_after: int | None = None
+    pause_at_closer: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,17 +100,23 @@ class Request:
     seed: int = 0  # Of its random numbers: a function of the run's seed, the prompt and the sample number.
     extras: dict[str, Any] = field(default_factory=dict)  # Generation arguments that only transformers implements.
     pool: bool = False  # Whether e_th is wanted.
+    written: tuple[int, ...] = ()  # Its first tokens, if it has some already. They count against the budget.
 
 
 @dataclass(frozen=True, eq=False)
 class Completion:
-    tokens: list[int]  # All that were generated, the trace and the end token included.
+    tokens: list[int]  # All that follow the context, the trace and the end token included.
     answer: str
     trace: str
-    finish_reason: Literal["stop", "length"]
+    finish_reason: FinishReason
     unclosed: bool  # A trace was left unfinished, so there is nothing to grade.
-    thinking_embedding: np.ndarray | None = None  # Only if it was wanted, and a trace with content was closed.
+    forced: bool = False  # think_budget closed the trace.
+    closer_index: int | None = None  # Of the token in which the last closer begins.
     other_delimiters: Delimiters | None = None  # Those of its trace, if they were not the request's.
+    # If e_th was wanted and a trace with content was closed: the tokens that it is the mean over, and e_th. An engine
+    # may leave e_th out, and it is then pooled in a second pass.
+    thinking_span: range | None = None
+    thinking_embedding: np.ndarray | None = None
 
     @property
     def traced(self) -> bool:
@@ -94,8 +124,23 @@ class Completion:
         return bool(self.trace)
 
 
+@dataclass(frozen=True)
+class ProbeScore:
+    """How the model takes a context that is followed by T given tokens."""
+
+    nll: float  # Their mean negative log-likelihood.
+    log_probs: np.ndarray  # [T, V]: the distribution that each of them was drawn against.
+    # These are None where nothing is injected, or the engine cannot see them.
+    norm: float | None = None  # After the second layer, the largest among the injected positions.
+    token_norm: float | None = None  # An ordinary token's there.
+    sink: float | None = None  # After the third, the largest cosine of an injected position with the first token.
+
+
 class Listener:
     """Receives an engine's work as it is done."""
+
+    def read(self, tokens: int) -> None:
+        """Some tokens of contexts were read."""
 
     def advance(self, tokens: int) -> None:
         """Some tokens were generated."""
@@ -107,15 +152,9 @@ class Listener:
 @dataclass
 class Counters:
     steps: int = 0  # Counted once for each sequence in them.
-    tokens: int = 0
+    tokens: int = 0  # Those that the steps gave.
     preempted: int = 0
     compile_seconds: float = 0.0
-
-    def add(self, other: "Counters") -> None:
-        self.steps += other.steps
-        self.tokens += other.tokens
-        self.preempted += other.preempted
-        self.compile_seconds += other.compile_seconds
 
 
 @dataclass
@@ -124,66 +163,26 @@ class Activity:
 
     engines: dict[str, str] = field(default_factory=dict)  # Those that ran, and why.
     counters: Counters = field(default_factory=Counters)
+    generated_tokens: int = 0
 
-
-@dataclass(frozen=True)
-class ModelIdentity:
-    """What determines a model's behaviour, under any name. Two runs are of one model if all of it agrees."""
-
-    weights: str  # A digest, which is the same in float32 and bfloat16.
-    config: dict[str, Any]  # The language model's, less what cannot change an answer.
-    compute_dtype: str
-    adapters: str = ""  # A digest of their settings, if it has any.
-    custom_code: str = ""  # A hook or a module of the user's. If there is one, the rest does not identify the model.
-
-
-@dataclass(frozen=True)
-class ModelInfo:
-    """The model that an engine holds, as far as callers may know it."""
-
-    weights: "Weights"
-    backend: str  # "hf" or "vllm".
-    device: str  # In words, for the log.
-    arithmetic: str  # The dtype that it computes in.
-    # Whatever else changes its answers, for cache keys. Entries are saved under the first, and sought under each.
-    cache_variants: tuple[object, ...]
-
-
-@dataclass(frozen=True)
-class ProbeScore:
-    """How the model takes a context that is followed by given tokens."""
-
-    surprise: float  # Their mean negative log-likelihood.
-    # The residual stream's norm after the second layer: the largest among the injected positions, and an ordinary
-    # token's. None where nothing is injected, or the engine cannot see it.
-    norm: float | None = None
-    token_norm: float | None = None
+    def add(self, other: Activity) -> None:
+        self.engines |= other.engines
+        self.generated_tokens += other.generated_tokens
+        for name, count in vars(other.counters).items():
+            vars(self.counters)[name] += count
 
 
 class Engine(Protocol):
-    def held_model(self) -> ModelInfo:
-        """Say what model it holds."""
+    def model_info(self) -> ModelInfo:
+        """Describe the model as it is now. The same object comes back for as long as the model does not change."""
 
     def complete(self, requests: Sequence[Request], listener: Listener, activity: Activity) -> None:
         """Give each request's completion to `listener` as soon as it is finished."""
 
-    def embed_prompts(self, contexts: Sequence[Context]) -> list[np.ndarray]:
-        """Return each context's e_in (Eq. 1), in float64."""
+    def embed(self, contexts: Sequence[Context], spans: Sequence[range], listener: Listener) -> list[np.ndarray]:
+        """Return the mean final hidden state over a span of each context's tokens (Eq. 1 and 2), in float64."""
 
-    def read(self, contexts: Sequence[Context], continuations: Sequence[Sequence[int]]) -> list[ProbeScore] | None:
-        """Read each context with its continuation, for the probe. None if the engine cannot."""
-
-
-class _Collector(Listener):
-    def __init__(self) -> None:
-        self.completions: dict[Request, Completion] = {}
-
-    def finish(self, request: Request, completion: Completion) -> None:
-        self.completions[request] = completion
-
-
-def complete_all(engine: Engine, requests: Sequence[Request]) -> list[Completion]:
-    """Return each request's completion, with no cache, record or progress bar."""
-    collector = _Collector()
-    engine.complete(requests, collector, Activity())
-    return [collector.completions[request] for request in requests]
+    def score(
+        self, contexts: Sequence[Context], continuations: Sequence[Sequence[int]], listener: Listener
+    ) -> list[ProbeScore]:
+        """Read each context with its continuation, for the probe."""

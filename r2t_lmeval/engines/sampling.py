@@ -6,9 +6,9 @@ requests or the engine, and a drafted token can be checked against it exactly.
 
 import torch
 
+from r2t_lmeval.engines.protocol import BROKEN
 from r2t_lmeval.engines.settings import Sampling
 
-BROKEN = -1  # Chosen where the logits are not numbers, since the device cannot raise.
 GOLDEN_RATIO = 0x9E3779B97F4A7C15 - (1 << 64)
 SHORTLIST = 1024  # The likeliest tokens, among which top-p is first applied.
 ROUNDING = 2e-3  # More than a float32 sum of a whole vocabulary's probabilities can be off.

@@ -1,24 +1,25 @@
-"""Finding text in a growing list of tokens, without decoding the list at every step."""
+"""The stop rules: one sequence's tokens, where its trace ends, and what its answer is."""
 
 import re
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Literal
+from typing import TYPE_CHECKING
 
 import numpy as np
-from transformers import PreTrainedTokenizerBase
 
 from r2t_lmeval.engines.delimiters import FAMILIES, OPENER_STARTS, OPENER_TOKENS, Delimiters, opened_by
-from r2t_lmeval.engines.protocol import Completion, Request
-from r2t_lmeval.engines.sampling import BROKEN
+from r2t_lmeval.engines.protocol import BROKEN, Completion, FinishReason, Request
 from r2t_lmeval.errors import R2TError
+
+if TYPE_CHECKING:  # A task may be loaded for a model that needs no torch.
+    from transformers import PreTrainedTokenizerBase
 
 PARTIAL_CHARACTER = "\ufffd"
 
 
 class Vocabulary:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         self.tokenizer = tokenizer
         self.piece = cache(lambda token: self.decode([token]))
 
@@ -51,14 +52,16 @@ class ThinkingPool:
     def __init__(self, longest_marker: int) -> None:
         self._total: np.ndarray | float = 0.0
         self._count = 0
+        self._has_gaps = False
         self._ends: deque[tuple[int, np.ndarray | None, int]] = deque(maxlen=longest_marker + 2)
 
     def add(self, index: int, hidden: np.ndarray | None, blank: bool) -> None:
-        """Without hidden states it finds only which tokens count."""
+        """Without all of the hidden states it finds only which tokens count."""
         if blank and not self._count:
             return
         total = None
-        if hidden is not None:
+        self._has_gaps |= hidden is None
+        if hidden is not None and not self._has_gaps:
             self._total = total = np.add(self._total, hidden, dtype=np.float64)
         self._count += 1
         if not blank:
@@ -76,10 +79,11 @@ BLANK_START = re.compile(r"\A(?:\s*\n)?(?: (?=\S))?")  # Not indentation, which 
 
 
 class SequenceState:
+    """A request's tokens so far, beginning with those that it has `written`."""
+
     def __init__(self, request: Request, vocabulary: Vocabulary) -> None:
         self.tokens: list[int] = []
-        self.finish_reason: Literal["stop", "length"] | None = None
-        self.thinking_span: range | None = None  # The tokens that e_th is the mean over, if it is wanted.
+        self.finish_reason: FinishReason | None = None
         self._rules = rules = request.rules
         self._vocabulary = vocabulary
         self._open_marker, self._close_marker = rules.delimiters.open_marker, rules.delimiters.close_marker
@@ -90,12 +94,20 @@ class SequenceState:
         self._last_closer: int | None = None  # The token in which it begins.
         self._answer_start = 0  # The token after it.
         self._pool = self._new_pool() if request.pool else None
+        self._thinking_span: range | None = None
         self._thinking_embedding: np.ndarray | None = None
+        self._opened_itself = False
+        self.extend(request.written)
 
     @property
     def _in_trace(self) -> bool:
         """A primed model often thinks on after the injected closer, so only its own closer ends the trace."""
         return self._last_closer is None and (self._opened or self._rules.thinking)
+
+    @property
+    def may_have_answer(self) -> bool:
+        """Whether a cut here could leave one."""
+        return not (self._in_trace and self._rules.thinking)
 
     def append(self, token: int, hidden: np.ndarray | None = None) -> bool:
         """Add a token, with the hidden state that it was chosen from. Return whether the sequence is finished."""
@@ -105,35 +117,65 @@ class SequenceState:
         if self._pool and len(tokens) > self._trace_start:
             self._pool.add(len(tokens) - 1, hidden, self._vocabulary.piece(tokens[-1]).isspace())
         tokens.append(token)
+        was_in_trace = self._in_trace
         self._track_delimiters()
         if self._may_open_otherwise:
             self._notice_other_opener()
         if token in self._rules.end_tokens or self._reached_stop_string():
             self.finish_reason = "stop"
+        elif self._reached_pause(was_in_trace):
+            self.finish_reason = "pause"
         elif self._is_out_of_budget():
             self.finish_reason = "length"
         return self.finish_reason is not None
 
+    def extend(self, tokens: Sequence[int]) -> None:
+        """Add as many of `tokens` as the rules allow."""
+        for token in tokens:
+            if self.finish_reason:
+                return
+            self.append(token)
+
     def completion(self) -> Completion:
-        assert self.finish_reason is not None
-        rules, finish_reason = self._rules, self.finish_reason
-        cut_short = self._in_trace and finish_reason == "length"
+        """The sequence as it stands. One that is not finished counts as cut off here."""
+        rules, finish_reason = self._rules, self.finish_reason or "length"
+        cut_short = self._in_trace and finish_reason != "stop"
         unclosed = cut_short or (self._opened and self._must_close())
-        answer = ""
+        answer = trace = ""
         if not (cut_short and rules.thinking):
             # A model that never closes a trace shows only at its end that all of its text was the answer.
             end = self._answer_start + (rules.answer_budget or len(self.tokens))
             answer = self._answer_in(self._vocabulary.decode_plain, end)
             if end < len(self.tokens) and not unclosed and not any(stop in answer for stop in rules.stop_strings):
                 finish_reason = "length"
+        if self._last_closer is not None and not (rules.thinking or self._opened_itself or answer.strip()):
+            answer = self._text_before_stray_closer()
+        elif self._last_closer is not None or unclosed:
+            trace = self._vocabulary.decode_plain(self.tokens[self._trace_start : self._last_closer]).strip()
         for stop in rules.stop_strings:
             answer = answer.partition(stop)[0]
-        trace = ""
-        if self._last_closer is not None or unclosed:
-            trace = self._vocabulary.decode_plain(self.tokens[self._trace_start : self._last_closer]).strip()
         return Completion(
-            self.tokens, answer, trace, finish_reason, unclosed, self._thinking_embedding, self._other_delimiters
+            tokens=self.tokens,
+            answer=answer if trace else rules.answer_start + answer,
+            trace=trace,
+            finish_reason=finish_reason,
+            unclosed=unclosed,
+            closer_index=self._last_closer,
+            other_delimiters=self._other_delimiters,
+            thinking_span=self._thinking_span,
+            thinking_embedding=self._thinking_embedding,
         )
+
+    def _text_before_stray_closer(self) -> str:
+        """With thinking off, a model that has seen our delimiters may put a closer after its answer."""
+        parts = self._vocabulary.decode_plain(self.tokens).split(self._close_marker)
+        return self._without_blank_start(next((part for part in reversed(parts) if part.strip()), ""))
+
+    def _reached_pause(self, was_in_trace: bool) -> bool:
+        rules = self._rules
+        if not self._in_trace:
+            return was_in_trace and rules.pause_at_closer
+        return rules.pause_after is not None and len(self.tokens) >= rules.pause_after
 
     def _must_close(self) -> bool:
         """A base model need not close a block that we opened, and the closer of an unlisted family is a guess."""
@@ -152,7 +194,7 @@ class SequenceState:
         closer = self._vocabulary.start_of(self._close_marker, self.tokens)
         if closer is not None:
             if self._pool:
-                self.thinking_span, self._thinking_embedding = self._pool.before(closer)
+                self._thinking_span, self._thinking_embedding = self._pool.before(closer)
                 self._pool = None
             self._opened = self._may_open_otherwise = False
             self._last_closer, self._answer_start = closer, len(self.tokens)
@@ -174,7 +216,8 @@ class SequenceState:
             self._may_open_otherwise = False
 
     def _open(self) -> None:
-        self._opened, self._may_open_otherwise = True, False
+        self._opened = self._opened_itself = True
+        self._may_open_otherwise = False
         self._trace_start = len(self.tokens)
         self._pool = self._pool and self._new_pool()
 
@@ -195,6 +238,9 @@ class SequenceState:
             text = text.rpartition(self._close_marker)[2] if is_whole else text.removeprefix(closer)
         if self._last_closer is not None or self._rules.thinking:
             return text.lstrip()  # As stock does with think_end_token.
+        return self._without_blank_start(text)
+
+    def _without_blank_start(self, text: str) -> str:
         return BLANK_START.sub("", text) if self._rules.block == "closed" else text
 
     def _new_pool(self) -> ThinkingPool:

@@ -11,6 +11,8 @@ if TYPE_CHECKING:  # Too heavy for the commands that only read results.
     from transformers import GenerationConfig
 
 MAX_TRACE_TOKENS = 32768
+# At which each sample is graded again, as if it had been cut off there: 8, 12, 16, 24 and so on.
+CURVE_BUDGETS = tuple(factor << power for power in range(2, 17) for factor in (2, 3))
 BUDGET_NAMES = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")  # lm-eval's precedence.
 # A checkpoint's own budget and decoding mode never apply, and the rest of these do not choose tokens.
 NOT_INHERITED = {

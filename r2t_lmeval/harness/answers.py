@@ -1,13 +1,20 @@
 """Which part of a response is graded, and what is logged about it."""
 
+from __future__ import annotations
+
+from dataclasses import replace
+from itertools import takewhile
 from typing import Any, TypedDict
 
 from lm_eval.api.model import LM
 
 from r2t_lmeval.engines.delimiters import FAMILIES, GEMMA_CHANNEL, MISTRAL_TAGS, Delimiters, opened_by
+from r2t_lmeval.engines.protocol import Completion, Request
+from r2t_lmeval.engines.sequence import SequenceState, Vocabulary
+from r2t_lmeval.engines.settings import CURVE_BUDGETS
 from r2t_lmeval.errors import R2TError
-from r2t_lmeval.harness.messages import Response
 
+BENCHMARK_FIELD = "r2t_benchmark"  # In each document of our tasks.
 USE_OURS = "Run it with --model hf-r2t and rotation=none"
 HIDDEN_BY_END_TOKEN = (
     "think_end_token hides which of this model's traces were cut off, so they would be graded as answers. "
@@ -21,12 +28,52 @@ class Generation(TypedDict, total=False):
     # By the r2t tasks.
     acc: int
     extracted: str
+    vote: int | None
+    right_when_cut: list[int]
     verdict: dict[str, Any]  # BigCodeBench's.
     # With our models.
     trace: str
     tokens: int
     finish_reason: str
     unclosed: bool
+    forced: bool
+
+
+class Response(str):
+    """An answer that remembers its prompt, its trace, its length and how it ended. lm-eval passes it on untouched."""
+
+    completion: Completion
+    prompt: str  # With the chat template applied.
+    context: str  # All that the model read, with a mark for each vector.
+    _request: Request
+    _vocabulary: Vocabulary
+
+    @classmethod
+    def of(cls, request: Request, completion: Completion, vocabulary: Vocabulary, *, strip: bool = False) -> Response:
+        text = _graded_text(completion)
+        response = cls(text.lstrip() if strip else text)
+        response.completion, response._request, response._vocabulary = completion, request, vocabulary
+        return response
+
+    def cut_answers(self) -> dict[int, str]:
+        """What a run would have graded under each smaller budget of the curve, where that is any text at all."""
+        rules = replace(self._request.rules, pause_after=None, pause_at_closer=False)
+        state = SequenceState(replace(self._request, rules=rules, pool=False), self._vocabulary)
+        tokens, answers = self.completion.tokens, {}
+        for budget in takewhile(lambda budget: budget < len(tokens), CURVE_BUDGETS):
+            state.extend(tokens[len(state.tokens) : budget])
+            if state.may_have_answer and (text := _graded_text(state.completion())).strip():
+                answers[budget] = text
+        return answers
+
+    def __getstate__(self) -> dict[str, object]:
+        """Other processes get it after it is graded, and need neither the request nor the tokenizer."""
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
+
+def _graded_text(completion: Completion) -> str:
+    """An unfinished trace is no answer, on any task."""
+    return "" if completion.unclosed else completion.answer
 
 
 def final_answer(response: str, prompt: str = "", think_end_token: object = None) -> str:
@@ -57,8 +104,7 @@ def check_traces_stay_visible(model: LM, apply_chat_template: bool) -> None:
     if not apply_chat_template or not hasattr(tokenizer, "apply_chat_template"):
         return
     # These need transformers, which such a model has loaded.
-    from r2t_lmeval.harness.loading import load_tokenizer
-    from r2t_lmeval.method.chat import Chat, hides_its_template
+    from r2t_lmeval.method.prompt import Chat, hides_its_template, load_tokenizer
 
     if hides_its_template(tokenizer) and MISTRAL_TAGS.close_marker in tokenizer.all_special_tokens:
         try:
@@ -94,4 +140,5 @@ def describe_generation(answer: str) -> Generation:
         "tokens": len(completion.tokens),
         "finish_reason": completion.finish_reason,
         "unclosed": completion.unclosed,
+        "forced": completion.forced,
     }

@@ -10,8 +10,8 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval.models.utils_hf import get_dtype
 
 from r2t_lmeval.engines.auto import AUTO_GENERATE_BATCH, EngineOptions
-from r2t_lmeval.errors import R2TError, check_choice, check_count
-from r2t_lmeval.method.method import Method
+from r2t_lmeval.errors import R2TError, check_choice, check_count, hub_error
+from r2t_lmeval.method.primer import Method
 from r2t_lmeval.method.spec import MethodSpec
 
 ENGINE_ARGUMENTS = ("engine", "draft_tokens", "cache_tokens")
@@ -71,6 +71,8 @@ def read_config(pretrained: str, arguments: dict[str, Any]) -> transformers.PreT
     try:
         config = transformers.AutoConfig.from_pretrained(pretrained, **location(arguments))
     except (OSError, ValueError) as error:
+        if not Path(pretrained).exists() and error.__cause__ and "/" in pretrained.strip("./~"):
+            raise hub_error(f"the model {pretrained}", error, "give its folder") from error
         raise R2TError(
             f"Cannot load the model {pretrained}: {str(error).splitlines()[0]} Check the name or folder; for a gated "
             "model, accept its terms on huggingface.co and run `hf auth login`."

@@ -8,8 +8,7 @@ from typing import Any
 from r2t_lmeval.digest import digest
 from r2t_lmeval.files import write_atomically
 from r2t_lmeval.harness import patches
-from r2t_lmeval.harness.answers import Generation
-from r2t_lmeval.harness.origins import BENCHMARK_FIELD
+from r2t_lmeval.harness.answers import BENCHMARK_FIELD, Generation
 from r2t_lmeval.harness.task import Doc, R2TTask
 from r2t_lmeval.scoring import executor
 

@@ -8,7 +8,7 @@ from PIL.Image import Image
 
 from r2t_lmeval.harness.answers import Generation
 from r2t_lmeval.harness.task import Doc, R2TTask
-from r2t_lmeval.method.chat import IMAGE_PLACEHOLDER
+from r2t_lmeval.method.prompt import IMAGE_PLACEHOLDER
 
 
 class MathVisionTask(R2TTask):

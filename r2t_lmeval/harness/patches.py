@@ -1,50 +1,40 @@
-"""Every place where lm-eval 0.4.13 has no hook. `tests/harness/test_patches.py` holds each to what it assumes.
+"""Our changes to lm-eval 0.4.13, beside `evaluate_hooks`. `tests/harness/test_patches.py` holds each to its premise.
 
 Importing it installs them, once. Every run of lm-eval does, so it loads little else of the package.
 """
 
 import functools
-import inspect
 import json
 import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from pathlib import Path
 from types import TracebackType
 from typing import Any
 
 from lm_eval import evaluator
-from lm_eval.api.model import CachingLM
 from lm_eval.api.task import Task
-from lm_eval.evaluator_utils import _handle_back_comp
 from lm_eval.loggers.evaluation_tracker import EvaluationTracker
 from lm_eval.loggers.utils import get_commit_from_path
 
 from r2t_lmeval.errors import R2TError
 
-CallArguments = dict[str, Any]
-Results = dict[str, Any] | None  # None in every process but the first.
 Samples = list[dict[str, object]]
-Around = Callable[[Callable[..., Results], CallArguments], Results]
 
 CLI_GEN_KWARGS = "_r2t_typed_arguments"  # On a task: what --gen_kwargs changed.
 SAVE_LISTENER = "_r2t_save_listener"  # On a tracker.
 
-_outer_arguments: ContextVar[CallArguments] = ContextVar("outer_arguments")  # Those of `simple_evaluate`.
 _samples_actions: list[Callable[[Path, Samples], None]] = []
 
 
 def _install() -> None:
-    _wrap_in_place(evaluator.simple_evaluate, _around_simple_evaluate)
-    _wrap_in_place(evaluator.evaluate, _around_evaluate)
     _note_cli_gen_kwargs()
     _watch_saving()
     _speak_through_lm_eval()
 
 
-def cli_gen_kwargs(task: Task) -> CallArguments:
+def cli_gen_kwargs(task: Task) -> dict[str, Any]:
     """The generation arguments that were set after the task was loaded, as by --gen_kwargs."""
     return getattr(task, CLI_GEN_KWARGS, {})
 
@@ -102,46 +92,6 @@ def environment_described_once() -> Iterator[None]:
 def _quiet_commit_hash() -> str | None:
     """lm-eval's own lets git complain on the terminal that there is no repository."""
     return get_commit_from_path(Path.cwd())
-
-
-def _wrap_in_place(function: Any, around: Around) -> None:
-    """Replace the function inside lm-eval's decorator, so that names which were imported earlier get it too."""
-    (cell,) = function.__closure__
-    stock = cell.cell_contents
-    signature = inspect.signature(stock)
-
-    @functools.wraps(stock)
-    def wrapped(*positional: object, **named: object) -> Results:
-        return around(stock, dict(signature.bind(*positional, **named).arguments))
-
-    cell.cell_contents = wrapped
-
-
-def _around_simple_evaluate(simple_evaluate: Callable[..., Results], arguments: CallArguments) -> Results:
-    added_config: dict[str, str] = {}  # `evaluate` sees the model, and fills this in.
-    token = _outer_arguments.set(arguments | {"added_config": added_config})
-    try:
-        results = simple_evaluate(**arguments)
-    finally:
-        _outer_arguments.reset(token)
-    if results is not None:
-        results["config"].update(added_config)
-    return results
-
-
-def _around_evaluate(evaluate: Callable[..., Results], arguments: CallArguments) -> Results:
-    from r2t_lmeval.harness import evaluate_hooks
-
-    outer, task_dict = _outer_arguments.get({}), arguments["task_dict"]
-    run = evaluate_hooks.Evaluation(
-        model=arguments["lm"].lm if isinstance(arguments["lm"], CachingLM) else arguments["lm"],
-        tasks=task_dict["tasks"] if "tasks" in task_dict else _handle_back_comp(task_dict)[1],
-        apply_chat_template=bool(arguments.get("apply_chat_template")),
-        model_args=outer.get("model_args"),
-        tracker=outer.get("evaluation_tracker"),
-    )
-    outer.get("added_config", {}).update(evaluate_hooks.identify_stock_model(run.model))
-    return evaluate_hooks.supervise(run, lambda **changes: evaluate(**arguments | changes))
 
 
 def _note_cli_gen_kwargs() -> None:

@@ -1,4 +1,4 @@
-"""What our lm-eval models share, whatever their engine: prompts, leave-one-out, the cache and the record."""
+"""What our lm-eval models share, whatever their engine: requests go through a `Pipeline`, and are recorded."""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -8,28 +8,25 @@ from itertools import cycle
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 import torch
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import CacheHook, TemplateLM
 from lm_eval.api.task import Task
 from transformers import GenerationConfig, PreTrainedTokenizerBase, ProcessorMixin
 
-from r2t_lmeval.engines.cache import CachedEngine, Store, completion_key
+from r2t_lmeval.engines.cache import Store
 from r2t_lmeval.engines.protocol import Engine, Request
 from r2t_lmeval.engines.settings import budget_in
 from r2t_lmeval.errors import R2TError
 from r2t_lmeval.harness import patches
-from r2t_lmeval.harness.messages import Conversation, Response
-from r2t_lmeval.harness.origins import questions_of
-from r2t_lmeval.harness.prompts import PromptBuilder
-from r2t_lmeval.harness.tally import RunRecord
+from r2t_lmeval.harness.answers import Response
+from r2t_lmeval.harness.prompts import Conversation, PromptMaker, check_task, media_refusal, questions_of
+from r2t_lmeval.harness.record import Tally
 from r2t_lmeval.harness.task import R2TTask
-from r2t_lmeval.harness.task_checks import check_task
-from r2t_lmeval.method.chat import tells_the_date
-from r2t_lmeval.method.method import Method
-from r2t_lmeval.method.probe import ProbeResult, run_probe, shortened
-from r2t_lmeval.method.prompt import Prompt, RequestBuilder
+from r2t_lmeval.method.pipeline import Pipeline
+from r2t_lmeval.method.primer import Method
+from r2t_lmeval.method.probe import ProbeResult, run_probe
+from r2t_lmeval.method.prompt import Prompt, RequestBuilder, tells_the_date
 
 logger = logging.getLogger(__name__)
 
@@ -53,21 +50,22 @@ class PrimedLM(TemplateLM):
         raise NotImplementedError
 
     def start(self, engine: Engine, method: Method, template_args: Mapping[str, object]) -> None:
-        self.cached = CachedEngine(engine, self.tokenizer)
-        held = engine.held_model()
-        self.weights = held.weights
+        self.pipeline = Pipeline(
+            engine, self.tokenizer, self.max_length, load_processor=self.load_processor, add_bos=self.add_bos_token
+        )
         self._template_args = dict(template_args)
         self._cache_date: date | None = None
-        self._typed_budgets: dict[str, object] = {}
-        logger.info("%s runs on %s, in %s.", self.weights.name, held.device, held.arithmetic)
+        self._cli_budgets: dict[str, object] = {}
+        model = self.pipeline.model
+        logger.info("%s runs on %s, in %s.", model.name, model.device, model.compute_dtype)
         self.configure(method)
 
     def configure(self, method: Method) -> None:
         """Change the rotation, mode or primer without loading the model again."""
-        self.method = method.dated(self._cache_date)
-        self.builder = self._composer_for(self.method)
+        self.method = method
+        self.builder = self._builder_for(method)
         self.chat_template_args = self.builder.chat.template_args
-        self.record = RunRecord()
+        self.tally = Tally()
         given = self.think_end_token
         end = str(self.tokenizer.decode([given])) if isinstance(given, int) else given
         if end and end.strip() != self.builder.delimiters.close_marker:
@@ -78,39 +76,51 @@ class PrimedLM(TemplateLM):
 
     def use_store(self, store: Store) -> None:
         """A template that shows the date keeps that of the store's first use, or a run could not resume next day."""
-        self.cached.store = store
+        self.pipeline.use_store(store)
         if store.path and tells_the_date(self.tokenizer.chat_template):
             self._cache_date = date.fromisoformat(store.setdefault("chat_date", date.today().isoformat()))
             self.configure(self.method)
 
     def set_cache_hook(self, cache_hook: CacheHook) -> None:
-        self.use_store(Store(None if cache_hook.dbdict is None else patches.bypass_stock_cache(cache_hook.dbdict)))
+        self.pipeline.use_store(
+            Store(None if cache_hook.dbdict is None else patches.bypass_stock_cache(cache_hook.dbdict))
+        )
 
-    def begin_run(self, tasks: Mapping[str, Task], apply_chat_template: bool) -> None:
+    def begin_run(
+        self, tasks: Mapping[str, Task], apply_chat_template: bool, system_instruction: object = None
+    ) -> None:
         """Take note of the tasks, and refuse what only they show, before any request is made."""
-        self.record = RunRecord()
-        self.cached.forget_model_identity()
-        self._typed_budgets = {}
-        priming = self.builder.priming
+        self.pipeline.refresh()
+        self.use_store(self.pipeline.cache.store)
+        self.configure(self.method)
+        if system_instruction and apply_chat_template:
+            self.builder.chat.check_keeps_system_message()
+        self._cli_budgets = {}
         for name, task in tasks.items():
-            allows_prefix = apply_chat_template and not priming
-            check_task(name, task, model=self.weights.name, takes_images=self.MULTIMODAL, allows_prefix=allows_prefix)
+            check_task(name, task, model=self.pipeline.model.name, takes_images=self.MULTIMODAL, spec=self.builder.spec)
             if task.OUTPUT_TYPE != "generate_until":
                 continue
+            if task.config.gen_prefix and not apply_chat_template:
+                raise R2TError(f"{name} begins the assistant's answer (gen_prefix). Add --apply_chat_template for it.")
             if not isinstance(task, R2TTask):
-                self._typed_budgets[task.task_name] = budget_in(patches.cli_gen_kwargs(task))
-            if priming:
-                priming.prepare(questions_of(task))
+                self._cli_budgets[task.task_name] = budget_in(patches.cli_gen_kwargs(task))
+            if self.method.rotation:
+                self.builder.priming.prepare(questions_of(task))
 
     def end_run(self) -> None:
-        self.record.merge((self.gather_object(self.record) or [])[1:])
+        self.tally.merge((self.gather_object(self.tally) or [])[1:])
         if self.rank == 0:
-            self.record.log(self.builder)
+            self.tally.record(self.builder, self.pipeline.model, torch.initial_seed()).log()
 
     def run_info(self) -> dict[str, object]:
         """What `get_model_info` adds to the results."""
-        summary = self.record.summary(self.builder, self.cached.engine.held_model(), torch.initial_seed())
-        return {"model_weights": self.weights.sample_digest(), "r2t": summary}
+        model = self.pipeline.model
+        record = self.tally.record(self.builder, model, torch.initial_seed())
+        return {
+            "model_weights": model.identity.weights,
+            "model_identity": asdict(model.identity),
+            "r2t": record.to_json(),
+        }
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         if self.tokenizer.chat_template:
@@ -121,34 +131,41 @@ class PrimedLM(TemplateLM):
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False, *, pool: bool = False) -> list[str]:
         """With `pool`, each response's completion holds e_th."""
-        built = self._builder().build(requests)
-        prompts = [prompt for prompt, _ in built]
-        samples = [[replace(request, pool=pool) for request in group] for group in self._compose(prompts)]
+        pipeline, builder, seed = self.pipeline, self.builder, torch.initial_seed()  # lm-eval's --seed.
+        pipeline.quiet = disable_tqdm or self.rank != 0
+        made = self._make_prompts(requests, builder)
+        prompts = [prompt for prompt, _ in made]
+        samples = [[replace(each, pool=pool) for each in group] for group in pipeline.requests(builder, prompts, seed)]
         wanted = [request for group in samples for request in group]
-        completions = self.cached.saved_completions(wanted)
-        self.record.counts["cached"] += len(completions)
+
+        completions = pipeline.complete(builder, wanted, only_saved=True)
+        self.tally.counts["cached"] += len(completions)
         missing = [request for request in wanted if request not in completions]
-        if self.builder.priming and self.rank == 0 and sum(each.rules.budget for each in missing) >= LONG_RUN_TOKENS:
-            self._probe_own_method(prompts)
-        completions |= self.cached.complete(missing, self.record.activity, quiet=disable_tqdm or self.rank != 0)
+        if builder.spec.has_block and self.rank == 0 and sum(each.rules.budget for each in missing) >= LONG_RUN_TOKENS:
+            self.tally.probe = _announced(run_probe(pipeline, {"": builder}, prompts, seed)[""])
+        completions |= pipeline.complete(builder, missing, self.tally.activity)
 
         responses: dict[int, str] = {}
-        for (prompt, indices), group in zip(built, samples, strict=True):
-            task, primed = str(requests[indices[0]].task_name), self.builder.priming is not None
+        for (prompt, indices), group in zip(made, samples, strict=True):
+            context, answers = builder.shown(group[0].context), []
             for request in group:
-                self.record.add(task, prompt.settings, request, completions[request], primed=primed)
-            answers = [Response.of(completions[each], prompt.text, strip=bool(self.think_end_token)) for each in group]
+                self.tally.add(str(requests[indices[0]].task_name), builder, prompt, request, completions[request])
+                answer = Response.of(
+                    request, completions[request], pipeline.vocabulary, strip=bool(self.think_end_token)
+                )
+                answer.prompt, answer.context = prompt.text, context
+                answers.append(answer)
             responses.update(zip(indices, cycle(answers)))
         return [responses[index] for index in range(len(requests))]
 
+    def prompts(self, instances: Sequence[Instance]) -> list[Prompt]:
+        """One for each distinct instance."""
+        return [prompt for prompt, _ in self._make_prompts(instances, self.builder)]
+
     def compose(self, instances: Sequence[Instance]) -> list[Request]:
         """The requests that `generate_until` would make: each distinct instance's samples in turn."""
-        return [request for group in self._compose(self._prompts(instances)) for request in group]
-
-    def embed_prompts(self, instances: Sequence[Instance]) -> np.ndarray:
-        """e_in of each distinct instance, [N, D]."""
-        contexts = [self.builder.bare_context(prompt) for prompt in self._prompts(instances)]
-        return np.stack(self.cached.embed_prompts(contexts))
+        groups = self.pipeline.requests(self.builder, self.prompts(instances), torch.initial_seed())
+        return [request for group in groups for request in group]
 
     def probe(
         self,
@@ -158,17 +175,13 @@ class PrimedLM(TemplateLM):
         *,
         only_saved: bool = False,
     ) -> dict[str, ProbeResult]:
-        """Try primed `methods` of one mode on the first few `instances`, which come from `tasks`.
-
-        With `only_saved`, nothing is generated, and the methods that were never tried are left out.
-        """
-        composers = {name: self._composer_for(method.dated(self._cache_date)) for name, method in methods.items()}
-        for composer in composers.values():
-            assert composer.priming is not None
-            for task in tasks:
-                composer.priming.prepare(questions_of(task))
-        builder = replace(self._builder(), builder=next(iter(composers.values())))
-        return self._probe(composers, [prompt for prompt, _ in builder.build(instances)], only_saved)
+        """`run_probe`, on `instances` that come from `tasks`."""
+        builders = {name: self._builder_for(method) for name, method in methods.items()}
+        for questions in map(questions_of, tasks):
+            for builder in builders.values():
+                builder.priming.prepare(questions)
+        prompts = [prompt for prompt, _ in self._make_prompts(instances, next(iter(builders.values())))]
+        return run_probe(self.pipeline, builders, prompts, torch.initial_seed(), only_saved=only_saved)
 
     def loglikelihood(self, requests: list[Instance], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
         if any(len(request.args) > 2 for request in requests):
@@ -179,80 +192,42 @@ class PrimedLM(TemplateLM):
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
         return self._score("loglikelihood_rolling", super().loglikelihood_rolling, requests, disable_tqdm)
 
-    def _composer_for(self, method: Method) -> RequestBuilder:
-        return RequestBuilder.create(
-            method,
-            self.weights,
-            self.tokenizer,
-            self.max_length,
-            self._template_args,
-            load_processor=self.load_processor,
-            add_bos=self.add_bos_token,
-        )
+    def _builder_for(self, method: Method) -> RequestBuilder:
+        dated = method.but(chat_date=method.spec.chat_date or self._cache_date)
+        return self.pipeline.builder(dated, self._template_args)
 
-    def _builder(self) -> PromptBuilder:
-        return PromptBuilder(
-            builder=self.builder,
-            generation_config=self.generation_config,
-            default_budget=self.max_gen_toks,
-            model_name=self.weights.name,
-            takes_images=self.MULTIMODAL,
-            is_padded=self.world_size > 1,
-            typed_budgets=self._typed_budgets,
-        )
-
-    def _prompts(self, instances: Sequence[Instance]) -> list[Prompt]:
-        return [prompt for prompt, _ in self._builder().build(instances)]
-
-    def _compose(self, prompts: Sequence[Prompt]) -> list[list[Request]]:
-        return self.builder.compose(prompts, self.cached.embed_prompts, torch.initial_seed())  # lm-eval's --seed.
-
-    def _probe(
-        self, composers: Mapping[str, RequestBuilder], prompts: Sequence[Prompt], only_saved: bool = False
-    ) -> dict[str, ProbeResult]:
-        prompts, seed = shortened(prompts), torch.initial_seed()
-        first = next(iter(composers.values()))
-        embeddings = self.cached.embed_prompts([first.bare_context(prompt) for prompt in prompts])
-        keys: dict[str, tuple[object, ...]] = {}
-        for name, composer in composers.items():
-            requests = composer.compose(prompts, lambda _: embeddings, seed)
-            keys[name] = "probe", [completion_key(request) for (request,) in requests]
-        results = {name: ProbeResult(**saved) for name, saved in self.cached.find(keys).items()}
-        missing = {name: composer for name, composer in composers.items() if name not in results}
-        if missing and not only_saved:
-            for name, result in run_probe(self.cached.engine, missing, prompts, embeddings, seed).items():
-                results[name] = result
-                self.cached.save(keys[name], asdict(result))
-            self.cached.store.flush()
-        return {name: results[name] for name in composers if name in results}
-
-    def _probe_own_method(self, prompts: Sequence[Prompt]) -> None:
-        self.record.probe = result = self._probe({"": self.builder}, prompts)[""]
-        if result.derailed:
-            logger.warning(
-                "The probe found that this primer derails the model, which begins %r. The run goes ahead, and will "
-                "probably use its whole budget to score nothing. `r2t probe` compares it with the controls.",
-                result.first_words[0],
-            )
-        else:
-            logger.info("The probe found the model fluent, and %s.", "thinking" if result.thinks else "not thinking")
+    def _make_prompts(self, instances: Sequence[Instance], builder: RequestBuilder) -> list[tuple[Prompt, list[int]]]:
+        for instance in instances:
+            if len(instance.args) > 2 and (set(instance.args[2]) != {"visual"} or not self.MULTIMODAL):
+                raise media_refusal(instance.task_name, self.pipeline.model.name)
+        maker = PromptMaker(builder, self.generation_config, self.max_gen_toks, self.world_size > 1, self._cli_budgets)
+        return maker.make(instances)
 
     def _score(self, kind: str, stock: Callable[..., list[Any]], requests: list[Instance], quiet: bool) -> list[Any]:
         """Stock's log-likelihoods, unprimed, through our own cache entries."""
+        cache = self.pipeline.cache
         options = self.max_length, self.add_bos_token, self.prefix_token_id, getattr(self, "softmax_dtype", None)
         scores: dict[int, object] = {}
         if self.world_size == 1:  # Processes must all score as many requests, or stock's collective calls hang.
-            scores = self.cached.find({index: (kind, options, each.args) for index, each in enumerate(requests)})
-        self.record.counts.update({"unprimed": len(requests), "cached": len(scores)})
+            scores = cache.find({index: (kind, options, each.args) for index, each in enumerate(requests)})
+        self.tally.counts.update({"unprimed": len(requests), "cached": len(scores)})
         missing = [index for index in range(len(requests)) if index not in scores]
 
         def save(_kind: str, arguments: tuple[str, ...], score: object) -> None:
-            self.cached.save((kind, options, arguments), score)
+            cache.save((kind, options, arguments), score)
 
         self.cache_hook = SimpleNamespace(add_partial=save)
         try:
             if missing:
                 scores.update(zip(missing, stock([requests[index] for index in missing], quiet), strict=True))
         finally:
-            self.cached.store.flush()
+            cache.store.flush()
         return [scores[index] for index in range(len(requests))]
+
+
+def _announced(result: ProbeResult) -> ProbeResult:
+    if warning := result.warning():
+        logger.warning("The probe found that this primer %s The run goes ahead; `r2t probe` shows more.", warning)
+    else:
+        logger.info("The probe found the model fluent, and %s.", "thinking" if result.thinks else "not thinking")
+    return result

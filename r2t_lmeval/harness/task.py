@@ -13,10 +13,8 @@ from r2t_lmeval.digest import digest
 from r2t_lmeval.engines.settings import BUDGET_NAMES, budget_in, is_greedy
 from r2t_lmeval.errors import R2TError, check_count
 from r2t_lmeval.harness import patches  # noqa: F401  (With stock `hf`, this is what shortens our errors.)
-from r2t_lmeval.harness.answers import Generation, describe_generation, final_answer
+from r2t_lmeval.harness.answers import BENCHMARK_FIELD, Generation, Response, describe_generation, final_answer
 from r2t_lmeval.harness.grader_identity import grader_digest
-from r2t_lmeval.harness.messages import Response
-from r2t_lmeval.harness.origins import BENCHMARK_FIELD
 from r2t_lmeval.scoring.benchmarks import get_benchmark
 from r2t_lmeval.scoring.custom_settings import CustomSettings
 from r2t_lmeval.scoring.votes import majority_score

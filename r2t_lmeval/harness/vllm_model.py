@@ -18,19 +18,18 @@ require_vllm()  # Before the imports that would fail without it.
 from lm_eval.models.vllm_causallms import VLLM
 from vllm.platforms import current_platform
 
-from r2t_lmeval.engines.protocol import ModelInfo
 from r2t_lmeval.engines.sequence import Vocabulary
 from r2t_lmeval.engines.vllm import lifetime
 from r2t_lmeval.engines.vllm.driver import Driver
 from r2t_lmeval.engines.vllm.engine import VLLMEngine
 from r2t_lmeval.engines.vllm.parameters import VLLMGenerationConfig
 from r2t_lmeval.engines.vllm.selfcheck import check_engine
-from r2t_lmeval.engines.vllm.weights import CheckpointWeights
+from r2t_lmeval.engines.vllm.weights import CheckpointInfo
 from r2t_lmeval.errors import R2TError
-from r2t_lmeval.harness.loading import load_processor
+from r2t_lmeval.harness.model import load_processor
 from r2t_lmeval.harness.primed_lm import PrimedLM
-from r2t_lmeval.method.chat import takes_images
-from r2t_lmeval.method.method import Method
+from r2t_lmeval.method.primer import Method
+from r2t_lmeval.method.prompt import takes_images
 
 
 class _StockVLLM(VLLM):
@@ -61,10 +60,10 @@ class VLLMR2T(PrimedLM, _StockVLLM):
         self._arguments = checked = check_vllm_arguments(pretrained, arguments)
         self.MULTIMODAL = takes_images(checked.config)
         auto_class = transformers.AutoModelForImageTextToText if self.MULTIMODAL else transformers.AutoModelForCausalLM
-        weights = CheckpointWeights(checked.pretrained, checked.config, auto_class, checked.location)
+        weights = CheckpointInfo(checked.pretrained, checked.config, auto_class, checked.location)
         self._commit = weights.commit
         if checked.method.rotation:
-            weights.check_fits(checked.method.rotation)  # vLLM takes minutes to start.
+            checked.method.rotation.check_model(weights)  # vLLM takes minutes to start.
 
         with ExitStack() as resources:
             resources.enter_context(lifetime.watched())
@@ -96,7 +95,7 @@ class VLLMR2T(PrimedLM, _StockVLLM):
 
     def get_model_info(self) -> dict[str, object]:
         checkpoint = {
-            "model_dtype": f"torch.{self.cached.engine.held_model().arithmetic}",
+            "model_dtype": f"torch.{self.pipeline.model.compute_dtype}",
             "model_revision": self._arguments.location.get("revision", "main"),
             "model_sha": self._commit,
         }
@@ -115,19 +114,16 @@ class VLLMR2T(PrimedLM, _StockVLLM):
     def _shut_down(self) -> None:
         if hasattr(self, "model"):
             lifetime.shut_down(self.model)
-        if hasattr(self, "cached"):
-            del self.cached  # It holds the engine.
+        if hasattr(self, "pipeline"):
+            del self.pipeline  # It holds the engine.
 
-    def _describe(self, weights: CheckpointWeights) -> ModelInfo:
+    def _describe(self, weights: CheckpointInfo) -> CheckpointInfo:
         config = self.model.llm_engine.vllm_config
         model, workers = config.model_config, config.parallel_config.world_size
         arithmetic = str(model.dtype).removeprefix("torch.")
         # Some families scale their positions by the context's length.
         settled = arithmetic, model.quantization, config.cache_config.cache_dtype, model.max_model_len
-        return ModelInfo(
-            weights=weights,
-            backend="vllm",
-            device=f"{current_platform.device_type} ({workers} vLLM worker{'s' if workers > 1 else ''})",
-            arithmetic=arithmetic,
-            cache_variants=(("vllm", VLLM_VERSION, settled, self._arguments.affecting_answers),),
-        )
+        weights.device = f"{current_platform.device_type} ({workers} vLLM worker{'s' if workers > 1 else ''})"
+        weights.compute_dtype = arithmetic
+        weights.cache_variants = (("vllm", VLLM_VERSION, settled, self._arguments.affecting_answers),)
+        return weights

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from r2t_lmeval.errors import R2TError
+from r2t_lmeval.method.leave_out import LeaveOut, Question
 from r2t_lmeval.method.rotation import Rotation
+from r2t_lmeval.method.rotation_file import Origin
 
 FOLDS = 5
 
@@ -48,11 +50,8 @@ def describe(rotation: Rotation) -> list[BenchmarkGeometry]:
     groups = rotation.benchmarks or {"all": list(range(len(rotation.inputs)))}
     described = []
     for benchmark, rows in groups.items():
-        if provenance and len(groups) > 1:
-            splits = [(rows, rotation.rows_unrelated_to(*(provenance.origins[row] for row in rows)))]
-        else:
-            folds = [rows[start::FOLDS] for start in range(min(FOLDS, len(rows)))]
-            splits = [(fold, tuple(sorted(set(rows) - set(fold)))) for fold in folds]
+        folds = [rows] if len(groups) > 1 else [rows[start::FOLDS] for start in range(min(FOLDS, len(rows)))]
+        splits = [(fold, _rows_left(rotation, fold)) for fold in folds]
         inputs, thinking = rotation.inputs[rows], rotation.thinking[rows]
         rotated, mean_only = _held_out(rotation, splits)
         geometry = BenchmarkGeometry(
@@ -66,6 +65,18 @@ def describe(rotation: Rotation) -> list[BenchmarkGeometry]:
         )
         described.append(geometry)
     return described
+
+
+def _rows_left(rotation: Rotation, tested: list[int]) -> tuple[int, ...]:
+    """The rows with which a run would prime the problems of the `tested` rows."""
+    leave_out = LeaveOut(rotation, "benchmark" if len(rotation.benchmarks) > 1 else "problem")
+    questions = []
+    if provenance := rotation.provenance:
+        questions = [Question.stored_as(provenance.origins[row]) for row in tested]
+        benchmark = questions[0].benchmark
+        wordings = [each for source in provenance.sources if source.benchmark == benchmark for each in source.wordings]
+        leave_out.recognise(questions + [Question.stored_as(Origin(benchmark, "", wording)) for wording in wordings])
+    return leave_out.rows_left(questions, rotation.inputs[tested])
 
 
 def _held_out(

@@ -2,20 +2,24 @@
 
 import re
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
+from typing import Any, Self
 
 import numpy as np
 
+from r2t_lmeval import legacy
 from r2t_lmeval.digest import digest
+from r2t_lmeval.errors import R2TError
 from r2t_lmeval.method.rotation import Rotation
 from r2t_lmeval.method.rotation_file import Origin
 from r2t_lmeval.method.spec import HoldOut
+from r2t_lmeval.problems import problem_text, statement
 
 # All but letters, digits, a decimal point and the signs that change a sum.
 PUNCTUATION = re.compile(r"[^\w+\-*/^=<>.]|_|(?<!\d)\.|\.(?!\d)")
-CLOSING_MARKS = " \t\r\n.?!"
+
 # A row is a prompt's own if their e_in differ by less than both of these. Rounding moves e_in far less.
 SHARE_OF_SPACING = 1 / 3  # Of the usual distance from a row to its nearest neighbour.
 SHARE_OF_NORM = 0.1
@@ -25,22 +29,32 @@ SPACING_SAMPLE = 256
 
 @dataclass(frozen=True)
 class Question:
-    """A problem that is put to the model, and the benchmark that it is put in."""
+    """A problem as a rotation knows it.
 
-    benchmark: str
-    text: str
+    Its digests are coarser than `problems.problem_identity`: whatever is one problem there is one here, and so is a
+    copy in another case or with other punctuation.
+    """
 
-    @cached_property
-    def origin(self) -> Origin:
-        plain = PUNCTUATION.sub("", unicodedata.normalize("NFKC", self.text).casefold())
-        return Origin(self.benchmark, _text_digest(self.text), digest(plain or self.text)[:16])
+    origin: Origin  # What a fit stores of it.
+    text_digest: str
+    digests: frozenset[str]  # All that a row of this problem may have been stored under.
 
-    @cached_property
-    def digests(self) -> frozenset[str]:
-        """All that a row of this problem may be known by. A format 1 row has only the digest of its exact text."""
-        unmarked = self.text.rstrip(CLOSING_MARKS)
-        variants = [unmarked, f"{unmarked}.", f"{unmarked}?"]
-        return frozenset([self.origin.problem, self.origin.wording, *map(_text_digest, variants)])
+    @classmethod
+    def of(cls, benchmark: str, doc: Mapping[str, Any]) -> Self:
+        text, stated = problem_text(doc) or "", statement(doc) or ""
+        plain = PUNCTUATION.sub("", unicodedata.normalize("NFKC", text).casefold())
+        lists_options = not stated.startswith(text)  # Their order must then not count.
+        origin = Origin(benchmark, _text_digest(stated if lists_options else text), digest(plain or text)[:16])
+        others = map(_text_digest, [text, *legacy.spellings(text)])
+        return cls(origin, _text_digest(text), frozenset([origin.problem, origin.wording, *others]))
+
+    @classmethod
+    def stored_as(cls, origin: Origin) -> Self:
+        return cls(origin, origin.problem, frozenset([origin.problem, origin.wording]) - {""})
+
+    @property
+    def benchmark(self) -> str:
+        return self.origin.benchmark
 
 
 class LeaveOut:
@@ -61,8 +75,8 @@ class LeaveOut:
 
     def recognise(self, questions: Collection[Question]) -> None:
         """Given all of a task's problems, find the fitted benchmarks that are this one under another name."""
-        own_rows = set().union(*map(self._rows_by_text, questions))
-        wordings = {question.origin.wording for question in questions}
+        own_rows = self.rows_of(questions)
+        wordings = {question.origin.wording or question.origin.problem for question in questions}
         for fitted, rows in self._rotation.benchmarks.items():
             shared_rows = len(own_rows.intersection(rows))
             if listed := self._wordings.get(fitted):
@@ -75,18 +89,34 @@ class LeaveOut:
                 for benchmark in {question.benchmark for question in questions}:
                     self._other_names.setdefault(benchmark, set()).add(fitted)
 
-    def rows_for(self, question: Question, input_embedding: np.ndarray | None = None) -> tuple[int, ...]:
-        """The rows that are left. Without e_in, a row is known by its text alone."""
-        left_out = self._rows_by_text(question)
-        if input_embedding is not None:
-            left_out |= _neighbourhoods(self._rotation).rows_around(input_embedding)
+    def rows_left(self, questions: Collection[Question], inputs: np.ndarray | None = None) -> tuple[int, ...]:
+        """The rows that all of `questions` may use. Without their e_in, [n, D], rows are known by their text alone."""
+        left_out = self.rows_of(questions)
+        if inputs is not None:
+            left_out |= _neighbourhoods(self._rotation).rows_around(inputs)
         if self._hold_out == "benchmark":
-            for name in (question.benchmark, *self._other_names.get(question.benchmark, ())):
-                left_out.update(self._rotation.benchmarks.get(name, ()))
+            for benchmark in {question.benchmark for question in questions}:
+                for name in (benchmark, *self._other_names.get(benchmark, ())):
+                    left_out.update(self._rotation.benchmarks.get(name, ()))
         return tuple(row for row in range(len(self._rotation.inputs)) if row not in left_out)
 
-    def _rows_by_text(self, question: Question) -> set[int]:
-        return {row for known_as in question.digests for row in self._rows_by_digest.get(known_as, ())}
+    def rows_of(self, questions: Iterable[Question]) -> set[int]:
+        """The rows that were fitted on these problems, by their text."""
+        digests = {known_as for question in questions for known_as in question.digests}
+        return {row for known_as in digests for row in self._rows_by_digest.get(known_as, ())}
+
+
+def match_rows(rotation: Rotation, problems: Sequence[str | Mapping[str, Any]]) -> list[int | None]:
+    """For each row of a rotation, the index in `problems` of the one that it was fitted on, or None if it is not there.
+
+    A problem is its text, or a dict that has the text as `problem` or `question`.
+    """
+    if rotation.provenance is None:
+        raise R2TError("This rotation was made from arrays, so its rows are in their order and name no problems.")
+    questions = [Question.of("", {"problem": each} if isinstance(each, str) else each) for each in problems]
+    indices = {known_as: index for index, each in reversed(list(enumerate(questions))) for known_as in each.digests}
+    indices |= {each.origin.problem: index for index, each in reversed(list(enumerate(questions)))}
+    return [indices.get(origin.problem, indices.get(origin.wording)) for origin in rotation.provenance.origins]
 
 
 class _Neighbourhoods:
@@ -100,9 +130,8 @@ class _Neighbourhoods:
         spacing = np.median(distances.min(axis=1))
         self._radii = np.clip(SHARE_OF_SPACING * spacing, IDENTICAL * self._norms, SHARE_OF_NORM * self._norms)
 
-    def rows_around(self, point: np.ndarray) -> set[int]:
-        (distances,) = self._distances(point[None])
-        return set(np.flatnonzero(distances <= self._radii).tolist())
+    def rows_around(self, points: np.ndarray) -> set[int]:
+        return set(np.flatnonzero((self._distances(points) <= self._radii).any(axis=0)).tolist())
 
     def _distances(self, points: np.ndarray) -> np.ndarray:
         """From each point to each row's e_in, [n, N]."""
@@ -116,5 +145,4 @@ def _neighbourhoods(rotation: Rotation) -> _Neighbourhoods:
 
 
 def _text_digest(text: str) -> str:
-    """Copies of a problem differ in their spacing, which is therefore left out."""
     return digest("".join(text.split()))[:32]

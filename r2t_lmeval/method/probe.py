@@ -1,10 +1,14 @@
-"""A first look at what a primer does to a model: a few tokens of a few problems."""
+"""A first look at what a primer does to a model: a few tokens of a few problems.
+
+Each primer is set against the unprimed model, which shows whether its text is broken, and against a newline in the
+vector's place, which shows how far it moves the next-token distributions.
+"""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from itertools import pairwise
 from statistics import fmean
 from typing import TYPE_CHECKING
@@ -12,173 +16,223 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from r2t_lmeval.engines.delimiters import opened_by
-from r2t_lmeval.engines.protocol import Completion, Engine, ProbeScore, Request, complete_all
+from r2t_lmeval.engines.protocol import Completion, Context, ProbeScore, Request
 
 if TYPE_CHECKING:  # The analysis reads results, and must not load torch.
+    from r2t_lmeval.method.pipeline import Pipeline
     from r2t_lmeval.method.prompt import Prompt, RequestBuilder
 
-
-@dataclass(frozen=True)
-class ProbeResult:
-    """A measure is None where nothing is injected, or the engine cannot see it."""
-
-    derailed: bool
-    thinks: bool
-    surprise: float | None  # At what the model writes after an empty block, in nats per token.
-    norm: float | None  # Of the injected position, after the second layer.
-    token_norm: float | None  # Of an ordinary token there.
-    first_words: list[str]  # For each problem.
-
-
-PROBLEMS = 3
-TOKENS = 16
+PROBLEMS = 4
+TOKENS = 16  # That each primer writes.
+READ_TOKENS = 64  # Of the unprimed answer, which are read under each primer.
 # In nats per token. Fluent models were measured at up to 2.1, and derailed ones at 6 or more.
-SURPRISING = 3.5
-GIBBERISH = 6.0
+SURPRISING, GIBBERISH = 3.5, 6.0
+DISTURBING_KL = 0.15  # On SmolLM3-3B, a primer at 0.06 did no harm that could be seen, and one at 0.31 cost 31 points.
+SINK, NO_SINK = 0.5, 0.25  # Cosines with the first token's state. Sinks were measured at 0.85 or more.
 REPETITIVE = 0.4  # The share of distinct pairs of neighbouring tokens, below which a text is a loop.
 STUTTER = re.compile(r"(?<!\S)([^\s\d]+)(?:\s+\1){3}(?!\w)")  # One word or mark four times running.
 
 
 @dataclass(frozen=True)
-class _Trial:
+class ProbeResult:
+    """What the probe saw of one primer. A measure is None where nothing is injected, or the engine cannot see it."""
+
+    derailed: bool
+    thinks: bool
+    surprise: float | None  # The unprimed answer's negative log-likelihood under the primer, in nats per token.
+    norm: float | None  # Of the injected position, after the second layer.
+    token_norm: float | None  # Of an ordinary token there.
+    first_words: list[str]  # For each problem, the worst first.
+    kl: float | None = None  # From the distributions with a newline in the vector's place, in nats per token.
+    sink: float | None = None  # The injected position's cosine with the first token, after the third layer.
+    disturbed: bool = False  # Between fluent and derailed.
+    drop_outliers: int | None = None  # The smallest power of two that removes the sink, if there is one.
+
+    @property
+    def makes_sink(self) -> bool:
+        return self.sink is not None and self.sink >= SINK
+
+    def warning(self) -> str:
+        """What is wrong, in a sentence or two. It is empty if nothing is."""
+        if self.derailed:
+            start = repr(self.first_words[0]) if self.first_words[0] else "and ends with no text"
+            finding = f"derails the model, which begins {start}."
+        elif self.disturbed:
+            kl = "" if self.kl is None else f" (KL {self.kl:.2f})"
+            finding = f"disturbs the model{kl}, which may cost accuracy though its text reads well."
+        else:
+            return ""
+        if self.makes_sink:
+            finding += " Its position becomes a second attention sink."
+        return finding + (f" drop_outliers={self.drop_outliers} removes that." if self.drop_outliers else "")
+
+
+@dataclass
+class _Case:
     """One problem under one primer."""
 
     request: Request
     completion: Completion
     text: str
-
-    @property
-    def is_degenerate(self) -> bool:
-        """Whether it wrote no word or number, stuttered or went round in a loop."""
-        tokens, words = self.completion.tokens, set(re.findall(r"[^\W_]+", self.text))
-        if len(tokens) < TOKENS:
-            return not words
-        has_few_words = len(words) <= 2 and len(set(tokens)) < len(tokens) / 2
-        is_loop = len(set(pairwise(tokens))) < REPETITIVE * len(tokens)
-        return not words or has_few_words or is_loop or bool(STUTTER.search(self.text))
-
-
-@dataclass
-class _Case:
-    """One problem under a primer, beside the same problem after an empty block."""
-
-    primed: _Trial
-    empty: _Trial
-    under_primer: ProbeScore | None = None  # Of what was written after the empty block.
-    ordinary: ProbeScore | None = None  # Of the same, with no primer.
-    is_gibberish: bool = False
-
-    @property
-    def is_suspect(self) -> bool:
-        is_surprising = self.under_primer is None or self.under_primer.surprise >= SURPRISING
-        return is_surprising and not self.empty.is_degenerate
-
-    @property
-    def may_be_gibberish(self) -> bool:
-        return self.is_suspect and not self.primed.is_degenerate and self.primed.completion.finish_reason == "length"
-
-    @property
-    def is_derailed(self) -> bool:
-        """Surprise alone is not enough, since an odd but fluent answer has it too."""
-        return self.is_suspect and (self.primed.is_degenerate or self.is_gibberish)
-
-
-def shortened(prompts: Sequence[Prompt]) -> list[Prompt]:
-    """The first few prompts, each with one sample of a few tokens."""
-    return [
-        replace(
-            prompt, settings=replace(prompt.settings, budget=TOKENS, trace_budget=None, stop_strings=()), samples=[0]
-        )
-        for prompt in prompts[:PROBLEMS]
-    ]
+    newline: Context  # The same block, with a newline in the vector's place.
+    unprimed: Sequence[int]  # The unprimed model's answer.
+    is_broken: bool  # In a way that the unprimed answer is not.
+    measures: dict[str, float | None] = field(default_factory=dict)
 
 
 def run_probe(
-    engine: Engine,
-    composers: Mapping[str, RequestBuilder],
+    pipeline: Pipeline,
+    builders: Mapping[str, RequestBuilder],
     prompts: Sequence[Prompt],
-    embeddings: Sequence[np.ndarray],
     seed: int,
+    *,
+    only_saved: bool = False,
 ) -> dict[str, ProbeResult]:
-    """Try each of the primed `composers`, which share their model and mode, on `shortened` prompts with their e_in."""
-    first = next(iter(composers.values()))
+    """Try each of `builders`, which have a think block and share their mode, on the first few `prompts`.
 
-    def requests_of(composer: RequestBuilder) -> list[Request]:
-        return [request for (request,) in composer.compose(prompts, lambda _: embeddings, seed)]
-
-    requests = {("primed", name): requests_of(composer) for name, composer in composers.items()}
-    for composer in composers.values():
-        requests["empty", composer.method.spec.layout] = requests_of(composer.with_empty_block())
-    requests["unprimed", ""] = requests_of(first.unprimed()) if first.thinking else []
-    completions = _complete_distinct(engine, [request for group in requests.values() for request in group])
-
-    def trial(request: Request) -> _Trial:
-        completion = completions[request]
-        written = [token for token in completion.tokens if token not in request.rules.end_tokens]
-        return _Trial(request, completion, str(first.chat.tokenizer.decode(written)))
-
-    trials = {key: [trial(request) for request in group] for key, group in requests.items()}
-    cases = {
-        name: list(map(_Case, trials["primed", name], trials["empty", composer.method.spec.layout]))
-        for name, composer in composers.items()
+    With `only_saved`, nothing is generated, and those that were never tried are left out.
+    """
+    prompts = [_shortened(prompt, TOKENS) for prompt in prompts[:PROBLEMS]]
+    first = next(iter(builders.values()))
+    embeddings = pipeline.embed([first.bare_context(prompt) for prompt in prompts])
+    problems = list(zip(prompts, embeddings, strict=True))
+    requests = {name: [_request(each, *problem, seed) for problem in problems] for name, each in builders.items()}
+    keys = {
+        name: ("probe result", [(each.context.identity, each.sampling, each.seed, each.extras) for each in group])
+        for name, group in requests.items()
     }
-    _take_readings(engine, [case for group in cases.values() for case in group])
-    trace_openings = {_first_word(each.completion.trace) for each in trials["unprimed", ""]} - {""}
-    return {name: _judge(group, trace_openings) for name, group in cases.items()}
+    results = {name: ProbeResult(**saved) for name, saved in pipeline.cache.find(keys).items()}
+    missing = {name: builder for name, builder in builders.items() if name not in results}
+    if missing and not only_saved:
+        cases = _write(pipeline.uncached(), missing, requests, prompts, seed)
+        _measure(pipeline, list(cases.values()))
+        for name, builder in missing.items():
+            result = _judge(pipeline, builder, cases[name])
+            if result.makes_sink and builder.method.rotation:
+                result = replace(result, drop_outliers=_repair(pipeline, builder, *problems[0], seed))
+            results[name] = result
+            pipeline.cache.save(keys[name], asdict(result))
+        pipeline.cache.store.flush()
+    return {name: results[name] for name in builders if name in results}
 
 
-def _complete_distinct(engine: Engine, requests: Sequence[Request]) -> dict[Request, Completion]:
-    """The `empty` control is the very request that the others are measured against, and is generated once."""
-    keys = {request: (request.context.identity, request.rules, request.sampling, request.seed) for request in requests}
-    distinct = {key: request for request, key in keys.items()}
-    completions = dict(zip(distinct, complete_all(engine, list(distinct.values())), strict=True))
-    return {request: completions[key] for request, key in keys.items()}
+def is_degenerate(tokens: Sequence[int], text: str) -> bool:
+    """Whether these first tokens hold no word or number, stutter, or go round in a loop."""
+    words = set(re.findall(r"[^\W_]+", text))
+    if len(tokens) < TOKENS:
+        return not words
+    has_few_words = len(words) <= 2 and len(set(tokens)) < len(tokens) / 2
+    is_loop = len(set(pairwise(tokens))) < REPETITIVE * len(tokens)
+    return not words or has_few_words or is_loop or bool(STUTTER.search(text))
 
 
-def _take_readings(engine: Engine, cases: list[_Case]) -> None:
-    """Read for all the primers together, so that each prompt is read once."""
-    empties = [case.empty for case in cases]
-    readings = _read(engine, [case.primed for case in cases] + empties, empties * 2)
-    for case, under_primer, ordinary in zip(cases, readings, readings[len(cases) :], strict=False):
-        case.under_primer, case.ordinary = under_primer, ordinary
-    in_doubt = [case for case in cases if case.may_be_gibberish]
-    readings = _read(engine, [case.empty for case in in_doubt], [case.primed for case in in_doubt])
-    for case, reading in zip(in_doubt, readings, strict=True):
-        case.is_gibberish = reading is not None and reading.surprise >= GIBBERISH
+def _shortened(prompt: Prompt, tokens: int) -> Prompt:
+    settings = replace(prompt.settings, budget=tokens, trace_budget=None, stop_strings=())
+    return replace(prompt, settings=settings, samples=[0])
 
 
-def _read(engine: Engine, readers: list[_Trial], writers: list[_Trial]) -> Sequence[ProbeScore | None]:
-    """How the contexts of `readers` take what `writers` wrote."""
-    contexts = [trial.request.context for trial in readers]
-    readings = engine.read(contexts, [trial.completion.tokens for trial in writers]) if readers else None
-    return readings or [None] * len(readers)
+def _request(builder: RequestBuilder, prompt: Prompt, e_in: np.ndarray | None, seed: int) -> Request:
+    (request,) = builder.requests(prompt, builder.bare_context(prompt), e_in, seed)
+    return replace(request, rules=replace(request.rules, pause_after=None, pause_at_closer=False))
 
 
-def _judge(cases: list[_Case], trace_openings: set[str]) -> ProbeResult:
-    return ProbeResult(
-        derailed=fmean(case.is_derailed for case in cases) >= 0.5,
-        thinks=fmean(not case.is_derailed and _thinks(case.primed, trace_openings) for case in cases) >= 0.5,
-        surprise=_mean([case.under_primer.surprise for case in cases if case.under_primer]),
-        norm=_mean([case.under_primer.norm for case in cases if case.under_primer]),
-        token_norm=_mean([case.ordinary.token_norm for case in cases if case.ordinary]),
-        first_words=[case.primed.text.strip() for case in cases],
+def _write(
+    pipeline: Pipeline,
+    builders: Mapping[str, RequestBuilder],
+    requests: Mapping[str, list[Request]],
+    prompts: Sequence[Prompt],
+    seed: int,
+) -> dict[str, list[_Case]]:
+    """Let the model begin each problem unprimed, and under each primer."""
+    baseline = next(iter(builders.values())).unprimed()
+    unprimed = [_request(baseline, _shortened(prompt, READ_TOKENS), None, seed) for prompt in prompts]
+    completions = pipeline.complete(baseline, [*unprimed, *(each for name in builders for each in requests[name])])
+
+    def opening(request: Request) -> tuple[list[int], str]:
+        tokens = completions[request].tokens[:TOKENS]
+        return tokens, pipeline.vocabulary.decode([token for token in tokens if token not in request.rules.end_tokens])
+
+    cases: dict[str, list[_Case]] = {}
+    for name, builder in builders.items():
+        with_newline = builder.but(think_text="\n")
+        for request, plain, prompt in zip(requests[name], unprimed, prompts, strict=True):
+            tokens, text = opening(request)
+            newline = _request(with_newline, prompt, None, seed).context
+            is_broken = is_degenerate(tokens, text) and not is_degenerate(*opening(plain))
+            answer = _without_opener(completions[plain].tokens, baseline)
+            cases.setdefault(name, []).append(_Case(request, completions[request], text, newline, answer, is_broken))
+    return cases
+
+
+def _without_opener(tokens: list[int], builder: RequestBuilder) -> list[int]:
+    """Our block has opened the trace already."""
+    opener = builder.chat.encode_part(builder.delimiters.opener)
+    return tokens[len(opener) :] if tokens[: len(opener)] == opener and len(tokens) > len(opener) else tokens
+
+
+def _measure(pipeline: Pipeline, groups: list[list[_Case]]) -> None:
+    """Read the unprimed answers under every primer at once, so that each prompt is read once."""
+    cases = [case for group in groups for case in group]
+    contexts = [case.request.context for case in cases] + [case.newline for case in cases]
+    scores = pipeline.score(contexts, [case.unprimed for case in cases] * 2)
+    for case, score, reference in zip(cases, scores, scores[len(cases) :], strict=False):
+        case.measures = {"nll": score.nll, "norm": score.norm, "token_norm": reference.token_norm}
+        case.measures |= {"kl": _kl(reference, score), "sink": score.sink}
+    # Surprise alone is not enough, since an odd but fluent answer has it too.
+    in_doubt = [case for case, score in zip(cases, scores, strict=False) if score.nll >= SURPRISING]
+    in_doubt = [case for case in in_doubt if not case.is_broken and case.completion.finish_reason == "length"]
+    scores = pipeline.score([case.newline for case in in_doubt], [case.completion.tokens for case in in_doubt])
+    for case, score in zip(in_doubt, scores, strict=True):
+        case.is_broken = score.nll >= GIBBERISH
+
+
+def _kl(reference: ProbeScore, other: ProbeScore) -> float:
+    first, second = (np.nan_to_num(each.log_probs).astype(np.float32) for each in (reference, other))
+    return max(float((np.exp(first) * (first - second)).sum(axis=-1).mean()), 0.0)
+
+
+def _judge(pipeline: Pipeline, builder: RequestBuilder, cases: list[_Case]) -> ProbeResult:
+    means = {name: _mean(case.measures[name] for case in cases) for name in cases[0].measures}
+    broken = fmean(case.is_broken for case in cases)
+    openings = {_first_word(pipeline.vocabulary.decode(case.unprimed)) for case in cases} if builder.thinking else set()
+    worst_first = sorted(cases, key=lambda case: (case.is_broken, case.measures["kl"]), reverse=True)
+    result = ProbeResult(
+        derailed=broken >= 0.5,
+        thinks=fmean(not case.is_broken and _thinks(case, openings) for case in cases) >= 0.5,
+        surprise=means["nll"],
+        norm=means["norm"],
+        token_norm=means["token_norm"],
+        first_words=[case.text.strip() for case in worst_first],
+        kl=means["kl"],
+        sink=means["sink"],
     )
+    # Text in the block is meant to change what follows.
+    has_moved = builder.spec.has_vectors and (means["kl"] or 0) >= DISTURBING_KL
+    return replace(result, disturbed=not result.derailed and (broken > 0 or has_moved or result.makes_sink))
 
 
-def _thinks(trial: _Trial, trace_openings: set[str]) -> bool:
+def _repair(pipeline: Pipeline, builder: RequestBuilder, prompt: Prompt, e_in: np.ndarray, seed: int) -> int | None:
+    """The smallest power of two whose `drop_outliers` removes the sink, which hardly depends on the problem."""
+    counts = [1 << power for power in range((len(e_in) // 2).bit_length())]
+    contexts = [_request(builder.but(drop_outliers=count), prompt, e_in, seed).context for count in counts]
+    scores = pipeline.score(contexts, [contexts[0].prompt[-1:]] * len(counts))
+    return next((count for count, score in zip(counts, scores, strict=True) if (score.sink or 0) < NO_SINK), None)
+
+
+def _thinks(case: _Case, trace_openings: set[str]) -> bool:
     """After a closed block a model may think on without an opener, and then begins as its own traces do."""
-    rules = trial.request.rules
+    rules, completion = case.request.rules, case.completion
     if rules.block == "open":
-        return not trial.text.lstrip().startswith(rules.delimiters.close_marker)
-    has_closed_a_trace = trial.completion.traced and not trial.completion.unclosed
-    has_opened_one = opened_by(trial.text) is not None and trial.completion.traced
-    return has_closed_a_trace or has_opened_one or _first_word(trial.text) in trace_openings
+        return not case.text.lstrip().startswith(rules.delimiters.close_marker)
+    has_closed_a_trace = completion.traced and not completion.unclosed
+    has_opened_one = opened_by(case.text) is not None and completion.traced
+    return has_closed_a_trace or has_opened_one or _first_word(case.text) in trace_openings - {""}
 
 
 def _first_word(text: str) -> str:
     return next(iter(text.split()), "")
 
 
-def _mean(values: Sequence[float | None]) -> float | None:
+def _mean(values: Iterable[float | None]) -> float | None:
     known = [value for value in values if value is not None]
     return fmean(known) if known else None

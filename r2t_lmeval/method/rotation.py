@@ -1,9 +1,10 @@
-"""The map from prompt embeddings to thinking embeddings."""
+"""The map from prompt embeddings to thinking embeddings (Eq. 4 to 6)."""
 
 from __future__ import annotations
 
 import dataclasses
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,15 +13,53 @@ from typing import TYPE_CHECKING, get_args
 import numpy as np
 from numpy.typing import ArrayLike
 
+from r2t_lmeval import legacy
 from r2t_lmeval.errors import R2TError, check_choice
 from r2t_lmeval.files import write_atomically
 from r2t_lmeval.method import rotation_file
-from r2t_lmeval.method.procrustes import SOLVERS, OrthogonalMap
-from r2t_lmeval.method.rotation_file import Origin, Provenance
+from r2t_lmeval.method.rotation_file import Provenance
 from r2t_lmeval.method.spec import Pairs
+
+# Multiplies rows, [n, D] or [D], by W transposed.
+OrthogonalMap = Callable[[np.ndarray], np.ndarray]
+
+
+def solve_svd(source: np.ndarray, target: np.ndarray) -> OrthogonalMap:
+    """Eq. 5 on centred rows, literally. Outside the span of the rows, W is whatever LAPACK returns."""
+    left, _, right = np.linalg.svd(target.T @ source)
+    matrix = left @ right
+    return lambda rows: rows @ matrix.T
+
+
+def solve_nearest(source: np.ndarray, target: np.ndarray) -> OrthogonalMap:
+    """The minimiser closest to the identity, with no D x D matrix."""
+    source_basis, source_rows = np.linalg.qr(source.T)
+    target_basis, target_rows = np.linalg.qr(target.T)
+    left, singular_values, right = np.linalg.svd(target_rows @ source_rows.T)
+    rounding_noise = 1e-14 * np.linalg.norm(source) * np.linalg.norm(target)
+    rank = int((singular_values > rounding_noise).sum())
+    # The data fix this much: W takes each column of `start` to that of `end`. Both are [D, rank].
+    start, end = source_basis @ right[:rank].T, target_basis @ left[:, :rank]
+    # The rest moves least if it turns only in the plane of each pair of principal vectors of their two spans.
+    from_start, cosines, from_end = np.linalg.svd(start.T @ end)
+    principal = end @ from_end.T
+    halfway = (principal + start @ from_start) / (1 + cosines)
+
+    def rotate(rows: np.ndarray) -> np.ndarray:
+        fixed = rows @ start
+        rest = rows - fixed @ start.T
+        return fixed @ end.T + rest - rest @ principal @ halfway.T
+
+    return rotate
+
+
+SOLVERS = {"nearest": solve_nearest, "svd": solve_svd}
+
 
 if TYPE_CHECKING:  # Reading a rotation needs no torch.
     import torch
+
+    from r2t_lmeval.engines.identity import ModelInfo
 
     Embeddings = ArrayLike | torch.Tensor
 
@@ -97,16 +136,26 @@ class Rotation:
         """W, [D, D]."""
         return self._rotate(np.eye(self.width)).T
 
-    def rows_unrelated_to(self, *origins: Origin) -> tuple[int, ...]:
-        """The rows that share neither a benchmark nor a problem with any of `origins`."""
+    def check_model(self, model: ModelInfo) -> None:
+        """Refuse a model other than the one that it was fitted on."""
+        cure = f"Fit one for this model: r2t fit --model {model.name} ..."
+        if self.width != model.width:
+            raise R2TError(f"The rotation has width {self.width}, but {model.name} has width {model.width}. {cure}")
         if self.provenance is None:
-            return tuple(range(len(self.inputs)))
-        benchmarks, problems = {o.benchmark for o in origins}, {o.problem for o in origins}
-        return tuple(
-            row
-            for row, origin in enumerate(self.provenance.origins)
-            if origin.benchmark not in benchmarks and origin.problem not in problems
-        )
+            return
+        fitted_name, fitted, loaded = self.provenance.model, self.provenance.weights, model.fingerprint
+        in_both = fitted.keys() & loaded.keys()
+        layers = next((part for part in ("layers", "quantised", "stored") if part in in_both), None)
+        if any(set(fitted[part]).isdisjoint(loaded[part]) for part in in_both & {"embeddings", layers}):
+            raise R2TError(
+                f"The rotation was fitted on a different model, {fitted_name}: the weights of {model.name} "
+                f"are not the same. {cure}"
+            )
+        if layers is None and model.name != fitted_name:
+            raise R2TError(
+                f"The rotation was fitted on {fitted_name}, and quantisation hides whether {model.name} has the same "
+                f"layers or is a fine-tune. Run {fitted_name} itself, with quantize=nf4 if you like. {cure}"
+            )
 
     def select(self, rows: tuple[int, ...]) -> Rotation:
         """The rotation fitted on `rows` alone."""
@@ -131,12 +180,12 @@ class Rotation:
 
     @cached_property
     def digest(self) -> str:
-        return rotation_file.content_digest(self.inputs, self.thinking, self.provenance)
+        return rotation_file.content_digest(self.inputs, self.thinking, rotation_file.as_json(self.provenance))
 
     @cached_property
-    def format_1_digest(self) -> str:
-        """Its digest without what format 2 added, by which older files and caches know it."""
-        provenance = self.provenance and self.provenance.in_format_1()
+    def legacy_digest(self) -> str:
+        """A digest of the fit that is the same whichever release made it."""
+        provenance = legacy.provenance_in_format_1(rotation_file.as_json(self.provenance))
         return rotation_file.content_digest(self.inputs, self.thinking, provenance)
 
     @cached_property
@@ -163,8 +212,7 @@ class Rotation:
             saved = Rotation.load(path)
         except R2TError:
             return False
-        is_same_fit = saved.digest in (self.digest, self.format_1_digest)
-        return is_same_fit and (saved.solver, saved.pairs) == (self.solver, self.pairs)
+        return (saved.legacy_digest, saved.solver, saved.pairs) == (self.legacy_digest, self.solver, self.pairs)
 
     def __repr__(self) -> str:
         return f"Rotation({len(self.inputs)} pairs, width={self.width}, solver={self.solver}, pairs={self.pairs})"

@@ -1,18 +1,17 @@
-"""Where a rotation's pairs came from."""
+"""The rotation file: safetensors holding the pairs, with their provenance in its metadata."""
 
 import dataclasses
 import json
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
 
 import numpy as np
 import safetensors
 import safetensors.numpy
 
 from r2t_lmeval.digest import digest
-from r2t_lmeval.errors import R2TError
+from r2t_lmeval.errors import R2TError, hub_error
 from r2t_lmeval.files import MEGABYTE, check_size
 
 
@@ -22,7 +21,7 @@ class Origin:
 
     benchmark: str
     problem: str  # Of the text less its white space.
-    wording: str = ""  # Of the text less its case and punctuation too. Format 1 has none.
+    wording: str = ""  # Of the text less its case and punctuation too.
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ class Source:
     benchmark: str
     tried: int
     kept: int
-    wordings: list[str] = field(default_factory=list)  # Of all its problems, tried or not. Format 1 has none.
+    wordings: list[str] = field(default_factory=list)  # Of all its problems, tried or not.
 
 
 @dataclass(frozen=True)
@@ -47,23 +46,12 @@ class Provenance:
     settings: str  # A digest of the fit's arguments, by which a rerun knows its own file.
     sources: list[Source]
     origins: list[Origin]  # One per pair.
-    traces: str = "correct"  # Which were kept: the "correct" ones, the "wrong" ones or "all". Format 1 has none.
-
-    def in_format_1(self) -> Self:
-        """What a format 1 file says of the same fit."""
-        is_quantised = "quantised" in self.weights
-        return replace(
-            self,
-            weights={"embeddings": self.weights["embeddings"]} if is_quantised else self.weights,
-            sources=[replace(source, wordings=[]) for source in self.sources],
-            origins=[replace(origin, wording="") for origin in self.origins],
-            traces="correct",
-        )
+    traces: str = "correct"  # Which were kept: the "correct" ones, the "wrong" ones or "all".
 
 
 FORMAT_VERSION = 2
-# Left out where they have these values, so that what format 1 could say keeps its digest.
-ADDED_IN_FORMAT_2 = {"wording": "", "wordings": [], "traces": "correct"}
+# Fields with these values are not stored, and so are not in the digest.
+DEFAULTS = {"wording": "", "wordings": [], "traces": "correct"}
 SIZE_LIMIT = 1024 * MEGABYTE
 # With one slash too, which is what a `Path` makes of it.
 HUB_FILE = re.compile(r"hf://?(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/(?P<file>.+)")
@@ -71,18 +59,18 @@ HUB_FILE = re.compile(r"hf://?(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/(
 Contents = tuple[np.ndarray, np.ndarray, Provenance | None, str, str]  # inputs, thinking, provenance, solver, pairs
 
 
-def content_digest(inputs: np.ndarray, thinking: np.ndarray, provenance: Provenance | None) -> str:
-    return digest(inputs.shape, inputs.tobytes(), thinking.tobytes(), _as_json(provenance))
+def content_digest(inputs: np.ndarray, thinking: np.ndarray, provenance: object) -> str:
+    """`provenance` is as it is stored."""
+    return digest(inputs.shape, inputs.tobytes(), thinking.tobytes(), provenance)
 
 
 def encode(inputs: np.ndarray, thinking: np.ndarray, provenance: Provenance | None, solver: str, pairs: str) -> bytes:
     if inputs.nbytes + thinking.nbytes > SIZE_LIMIT - 100 * MEGABYTE:
         raise R2TError(f"These pairs would not fit a rotation file's {SIZE_LIMIT // MEGABYTE} MB. Fit fewer of them.")
-    fits_format_1 = provenance is None or provenance == provenance.in_format_1()
     metadata = {
-        "format_version": "1" if fits_format_1 else str(FORMAT_VERSION),
-        "digest": content_digest(inputs, thinking, provenance),
-        "provenance": json.dumps(_as_json(provenance)),
+        "format_version": str(FORMAT_VERSION),
+        "digest": content_digest(inputs, thinking, as_json(provenance)),
+        "provenance": json.dumps(as_json(provenance)),
         "solver": solver,
         "pairs": pairs,
     }
@@ -101,11 +89,7 @@ def locate(name: str) -> Path:
     try:
         return Path(huggingface_hub.hf_hub_download(parts["repo"], parts["file"], revision=parts["revision"]))
     except Exception as error:  # The library raises its HTTP client's errors too.
-        reason = str(error).strip().partition("\n")[0]
-        raise R2TError(
-            f"Cannot download {name} ({type(error).__name__}: {reason}). Check the name and the connection. For a "
-            "private repository, run `hf auth login`."
-        ) from error
+        raise hub_error(name, error, "download it and give its path") from error
 
 
 def read(path: Path) -> Contents:
@@ -120,7 +104,7 @@ def read(path: Path) -> Contents:
         provenance = _parse_provenance(metadata["provenance"])
         if not np.isfinite(inputs).all() or not np.isfinite(thinking).all():
             raise ValueError("it holds numbers that are not finite")
-        if content_digest(inputs, thinking, provenance) != metadata["digest"]:
+        if content_digest(inputs, thinking, as_json(provenance)) != metadata["digest"]:
             raise ValueError("its contents do not match their digest")
         return inputs, thinking, provenance, metadata["solver"], metadata["pairs"]
     except (safetensors.SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
@@ -130,9 +114,9 @@ def read(path: Path) -> Contents:
         ) from error
 
 
-def _as_json(provenance: Provenance | None) -> dict[str, object] | None:
+def as_json(provenance: Provenance | None) -> dict[str, object] | None:
     def without_defaults(fields: list[tuple[str, object]]) -> dict[str, object]:
-        return {name: value for name, value in fields if (name, value) not in ADDED_IN_FORMAT_2.items()}
+        return {name: value for name, value in fields if (name, value) not in DEFAULTS.items()}
 
     return None if provenance is None else dataclasses.asdict(provenance, dict_factory=without_defaults)
 

@@ -9,7 +9,16 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from r2t_lmeval.errors import R2TError, check_choice
 
@@ -27,8 +36,12 @@ HoldOut = Literal["benchmark", "problem"]
 MAX_WAITS = 64
 ROTATION_FIELDS = ("solver", "pairs", "max_pairs", "hold_out", "drop_outliers")  # They act on a rotation alone.
 SHARED = "shared"  # Marks a field that a baseline has too. Every other field is part of the treatment.
-Text = Annotated[str, BeforeValidator(str)]  # lm-eval turns what looks like a number into one.
-Date = Annotated[datetime.date, BeforeValidator(lambda value: datetime.date.fromisoformat(str(value)))]
+
+
+def _not_blank(text: str) -> str:
+    if not text.strip():
+        raise ValueError("some text is needed")
+    return text
 
 
 def _not_a_truth_value(value: object) -> object:
@@ -37,6 +50,9 @@ def _not_a_truth_value(value: object) -> object:
     return value
 
 
+Text = Annotated[str, BeforeValidator(str)]  # lm-eval turns what looks like a number into one.
+Words = Annotated[Text, AfterValidator(_not_blank)]
+Date = Annotated[datetime.date, BeforeValidator(lambda value: datetime.date.fromisoformat(str(value)))]
 Count = Annotated[int, BeforeValidator(_not_a_truth_value)]
 
 
@@ -53,10 +69,10 @@ class MethodSpec(BaseModel):
     hold_out: HoldOut = "benchmark"
     drop_outliers: Annotated[Count, Field(ge=0)] = 0
     think_text: Text | None = None
-    answer_text: Text | None = None
+    answer_text: Words | None = None
     think_budget: Annotated[Count, Field(ge=1)] | None = None
     waits: Annotated[Count, Field(ge=0, le=MAX_WAITS)] = 0
-    wait_text: Text = "Wait"
+    wait_text: Words = "Wait"
 
     enable_thinking: Annotated[bool | None, SHARED] = None
     think_open: Annotated[Text | None, SHARED] = None
@@ -120,6 +136,12 @@ class MethodSpec(BaseModel):
         """Every field as a JSON value, with None for those that are not in force."""
         shared = self.model_dump(mode="json", include=set(self.shared_fields()))
         return dict.fromkeys(self.treatment_fields()) | self.treatment() | shared
+
+    @model_validator(mode="after")
+    def _check_one_filling(self) -> Self:
+        if self.think_text is not None and self.primer != "rotated":
+            raise R2TError(f"think_text takes the vector's place, and so does primer={self.primer}. Keep one of them.")
+        return self
 
     @field_validator("primer")
     @classmethod

@@ -124,9 +124,9 @@ class CellRun:
         """Other tasks and a user's function can change unseen. Their cells have none, and so are scored again."""
         if not isinstance(task, R2TTask) or model.method.function:
             return ""
-        checkpoint = model.cached.model_identity, model.builder.chat.template, model.generation_config.to_dict()
+        checkpoint = model.pipeline.cache.model_keys[:1], model.builder.chat.template, model.generation_config.to_dict()
         config = re.sub(r" at 0x[0-9a-f]+", "", str(task.dump_config()))  # Functions show their addresses.
-        asked = self.command(Path()), model.method.spec.record()
+        asked = self.command(Path()), model.builder.spec.record()
         return digest(version("r2t-lmeval"), asked, checkpoint, config, task.scoring_identity())
 
 

@@ -12,11 +12,10 @@ from r2t_lmeval.engines.cache import Store
 from r2t_lmeval.engines.delimiters import Delimiters
 from r2t_lmeval.engines.protocol import Listener
 from r2t_lmeval.errors import R2TError
-from r2t_lmeval.harness.loading import load_tokenizer, takes_images
 from r2t_lmeval.harness.primed_lm import PrimedLM
-from r2t_lmeval.harness.task_checks import check_task
-from r2t_lmeval.method.chat import SAMPLE_QUESTION, Chat
-from r2t_lmeval.method.method import Method, RotationLike
+from r2t_lmeval.harness.prompts import check_task
+from r2t_lmeval.method.primer import Method, RotationLike
+from r2t_lmeval.method.prompt import SAMPLE_QUESTION, Chat, load_tokenizer, takes_images
 from r2t_lmeval.method.rotation import Rotation
 from r2t_lmeval.method.spec import MethodSpec, Mode
 from r2t_lmeval.study.backends import open_checkpoint
@@ -54,7 +53,7 @@ class Checkpoints:
         for name, checkpoint in self._checkpoints.items():
             has_vision = takes_images(checkpoint.config)
             for each in tasks:
-                check_task(each.spec.label, each.task, model=name, takes_images=has_vision, allows_prefix=False)
+                check_task(each.spec.label, each.task, model=name, takes_images=has_vision)
 
     def check_width(self, mode: Mode, rotation: Rotation) -> None:
         name = self.models[mode]
@@ -107,7 +106,7 @@ class Checkpoints:
             self._loaded[name] = self._resources.enter_context(self._checkpoints[name].load())
             self._loaded[name].use_store(Store.for_rank(self._cache_prefix, self._loaded[name].rank))
         model = self._loaded[name]
-        model.cached.observer = self.observer
+        model.pipeline.observer = self.observer
         model.configure(method or self.method(mode))
         return model
 

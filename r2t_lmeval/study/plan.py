@@ -6,7 +6,7 @@ from pathlib import Path
 
 from r2t_lmeval.analysis.manifest import Cell, Manifest, condition_name
 from r2t_lmeval.errors import R2TError
-from r2t_lmeval.method.method import load_function
+from r2t_lmeval.method.primer import load_function
 from r2t_lmeval.method.rotation import MIN_ROWS, Rotation
 from r2t_lmeval.method.rotation_file import Source
 from r2t_lmeval.method.spec import MethodSpec, Mode

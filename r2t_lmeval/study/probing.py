@@ -11,10 +11,9 @@ from r2t_lmeval import demo
 from r2t_lmeval.analysis.tables import PROBE_HEADER, Table, probe_cells
 from r2t_lmeval.errors import R2TError
 from r2t_lmeval.files import user_cache_folder
-from r2t_lmeval.harness.origins import questions_of
 from r2t_lmeval.harness.primed_lm import PrimedLM
-from r2t_lmeval.method.method import Method
-from r2t_lmeval.method.primer import Priming
+from r2t_lmeval.harness.prompts import questions_of
+from r2t_lmeval.method.primer import Method, Priming
 from r2t_lmeval.method.probe import PROBLEMS, ProbeResult
 from r2t_lmeval.method.rotation import Rotation
 from r2t_lmeval.method.spec import PRIMERS, Mode
@@ -111,7 +110,9 @@ def primer_methods(
 def report_on(model: PrimedLM, mode: Mode, tasks: Sequence[LoadedTask], methods: Mapping[str, Method]) -> ProbeReport:
     begin_run(model, tasks)
     labels = [each.spec.label for each in _probed_tasks(tasks)]
-    return ProbeReport(model.weights.name, mode, labels, methods["rotated"].spec.hold_out, probe(model, tasks, methods))
+    return ProbeReport(
+        model.pipeline.model.name, mode, labels, methods["rotated"].spec.hold_out, probe(model, tasks, methods)
+    )
 
 
 def probe(
@@ -129,7 +130,7 @@ def probe(
 def check_enough_rows(method: Method, tasks: Sequence[LoadedTask]) -> None:
     """Raise if too few of the rotation's rows would be left for one of the tasks."""
     assert method.rotation is not None
-    priming = Priming(method.spec, method.rotation)
+    priming = Priming(method)
     for each in tasks:
         priming.prepare(questions_of(each.task))
 

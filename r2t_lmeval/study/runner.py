@@ -13,7 +13,7 @@ from r2t_lmeval.method.rotation import Rotation
 from r2t_lmeval.method.spec import Mode
 from r2t_lmeval.study.conditions import UNPRIMED
 from r2t_lmeval.study.cost import Cost
-from r2t_lmeval.study.fitting import Traces, collect_traces, fit_rotation
+from r2t_lmeval.study.fitting import KeptTraces, collect_traces, fit_rotation
 from r2t_lmeval.study.plan import Plan, PlannedCell
 from r2t_lmeval.study.processes import is_first_process, locked, on_first_process
 from r2t_lmeval.study.progress import Stage, StudyProgress
@@ -64,7 +64,7 @@ class StudyRunner:
         modes, models = self._plan.recipe.modes, self._plan.recipe.models
         return [modes] if models["base"] == models["reasoning"] else [[mode] for mode in reversed(modes)]
 
-    def _collect_traces(self) -> Traces:
+    def _collect_traces(self) -> KeptTraces:
         """These generations are the first samples of the Reasoning cells, which find them in the cache."""
         plan = self._plan
         tried = sum(map(self._cost.problems_tried, plan.fit_tasks))
@@ -73,7 +73,7 @@ class StudyRunner:
         with self._progress.running(FIT, FIT, model.world_size):
             return collect_traces(model, plan.fit_tasks, plan.recipe.problems_per_task)
 
-    def _prepare(self, mode: Mode, traces: Traces | None) -> list[PlannedCell]:
+    def _prepare(self, mode: Mode, traces: KeptTraces | None) -> list[PlannedCell]:
         """Settle the mode's rotations, note what needs no run, and return the cells that do."""
         self._plan.checkpoints.get(mode)  # Every process loads it, before the first works alone.
         self._setups[mode] = self._set_up(mode, traces)
@@ -94,7 +94,7 @@ class StudyRunner:
             )
         return [cell for cell in cells if found.states[cell.place].status == "pending"]
 
-    def _set_up(self, mode: Mode, traces: Traces | None) -> ModeSetup:
+    def _set_up(self, mode: Mode, traces: KeptTraces | None) -> ModeSetup:
         plan = self._plan
         if mode in plan.reused:
             rotation = plan.rotations[plan.reused[mode]]

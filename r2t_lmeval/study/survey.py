@@ -10,9 +10,9 @@ from lm_eval.api.instance import Instance
 
 from r2t_lmeval.analysis.manifest import Status
 from r2t_lmeval.engines.protocol import Request
-from r2t_lmeval.harness.origins import questions_of
 from r2t_lmeval.harness.primed_lm import PrimedLM
-from r2t_lmeval.method.method import Method
+from r2t_lmeval.harness.prompts import questions_of
+from r2t_lmeval.method.primer import Method
 from r2t_lmeval.method.probe import ProbeResult
 from r2t_lmeval.method.spec import Mode
 from r2t_lmeval.study.cells import CellRun
@@ -58,8 +58,8 @@ class ModeSetup:
         recipe = self.plan.recipe
         model_args = {"pretrained": recipe.models[self.mode], "enable_thinking": self.mode == "reasoning"}
         model_args |= self._arguments(cell.condition) | recipe.options.model_args
-        if model.method.spec.chat_date:
-            model_args["chat_date"] = model.method.spec.chat_date.isoformat()
+        if model.builder.spec.chat_date:
+            model_args["chat_date"] = model.builder.spec.chat_date.isoformat()
         return CellRun(cell.loaded, model_args, self.plan.folder / "cells" / cell.place)
 
     def _arguments(self, condition: Condition) -> dict[str, Any]:
@@ -94,10 +94,10 @@ def _state(setup: ModeSetup, cell: PlannedCell, instances: Sequence[Instance]) -
     model = setup.model(cell.condition)
     if run := setup.cell_run(cell, model).finished_run(model):
         return CellState("finished", results=run.path.name, recorded_mode=run.mode)
-    if model.builder.priming:
+    if model.method.rotation:
         model.builder.priming.prepare(questions_of(cell.loaded.task))
     requests = model.compose(instances)
-    missing = len(requests) - len(model.cached.saved_completions(requests))
+    missing = len(requests) - len(model.pipeline.complete(model.builder, requests, only_saved=True))
     has_no_vectors = cell.condition is not UNPRIMED and not any(request.context.primer for request in requests)
     if has_no_vectors and _tokens(requests) == _tokens(setup.model(UNPRIMED).compose(instances)):
         return CellState("same")

@@ -15,8 +15,8 @@ from lm_eval.tasks import TaskManager
 
 from r2t_lmeval.errors import R2TError, check_choice
 from r2t_lmeval.files import shipped_folder
-from r2t_lmeval.harness.origins import benchmark_of
 from r2t_lmeval.harness.primed_lm import PrimedLM
+from r2t_lmeval.harness.prompts import benchmark_of
 from r2t_lmeval.harness.task import R2TTask
 from r2t_lmeval.study.options import RunOptions, TaskSpec
 

@@ -16,8 +16,8 @@ from PIL import Image
 
 import r2t_lmeval
 from r2t_lmeval import R2TError, Rotation
-from r2t_lmeval.api.inputs import MethodOptions
-from r2t_lmeval.method.procrustes import SOLVERS
+from r2t_lmeval.api import MethodOptions
+from r2t_lmeval.method.rotation import SOLVERS
 from r2t_lmeval.method.spec import MethodSpec
 
 REASONING = tiny.DEMO_ROTATIONS["reasoning"]
@@ -149,7 +149,7 @@ def test_a_rotation_is_loaded_from_the_hub(monkeypatch):
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     assert Rotation.load("hf://owner/repo/a/b.safetensors").digest == Rotation.load(REASONING).digest
-    assert tiny.load(tiny.DEMO_MODEL, "hf://owner/repo@v1/b.safetensors").builder.priming
+    assert tiny.load(tiny.DEMO_MODEL, "hf://owner/repo@v1/b.safetensors").method.rotation
     assert asked == [("owner/repo", "a/b.safetensors", None), ("owner/repo", "b.safetensors", "v1")]
     for name, message in [("hf://owner/other/b", "hf auth login"), ("hf://owner/repo", "OWNER/REPO/FILE")]:
         with pytest.raises(R2TError, match=message):

@@ -77,7 +77,7 @@ def test_running_out_of_memory_keeps_finished_rows_and_says_so(checkpoint, caplo
     model = endless(tiny.load(checkpoint("qwen3"), tiny.random_rotation(), engine="generate", batch_size=4))
     requests = model.compose(ragged())
     sizes = watch(model, run_out)
-    completions = model.cached.complete(requests, model.record.activity, quiet=True)
+    completions = model.cached.complete(requests, model.tally.activity, quiet=True)
     assert [completions[request].tokens for request in requests] == expected
     assert sizes == [4] * 10 + [2] * 30
     assert "in a batch of 4. Its 2 unfinished rows start again, in batches of 2" in caplog.text
@@ -96,7 +96,7 @@ def test_no_row_is_delivered_if_the_primer_was_missed(checkpoint):
     model.model.get_input_embeddings = lambda: torch.nn.Embedding(1, tiny.WIDTH)  # One that is never called.
     listener = mock.Mock()
     with pytest.raises(R2TError, match="not injected"):
-        model._engine.complete(requests, listener, model.record.activity)
+        model.pipeline.engine.complete(requests, listener, model.tally.activity)
     listener.finish.assert_not_called()
 
 

@@ -179,7 +179,7 @@ def test_log_likelihoods_are_cached_by_model(stock_tasks, tmp_path, checkpoint):
 
 
 def test_an_interrupted_run_and_more_repeats_generate_only_what_is_missing(tmp_path, monkeypatch):
-    from r2t_lmeval.engines.progress import Progress
+    from r2t_lmeval.method.pipeline import Progress
 
     options, finish, finished = {"use_cache": str(tmp_path / "cache")}, Progress.finish, []
 
@@ -273,7 +273,7 @@ def test_a_rotation_of_another_model_is_refused(checkpoint, tmp_path):
     tuned.model.get_decoder().layers[2].mlp.up_proj.weight.data *= 1.02
     with pytest.raises(R2TError, match="different model"):
         tiny.load(tuned.model, BASE)
-    assert tiny.load(str(shutil.copytree(tiny.DEMO_MODEL, Path(tmp_path / "moved"))), BASE).builder.priming
+    assert tiny.load(str(shutil.copytree(tiny.DEMO_MODEL, Path(tmp_path / "moved"))), BASE).method.rotation
 
 
 @pytest.mark.slow

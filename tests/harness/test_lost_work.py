@@ -13,7 +13,7 @@ from lm_eval.__main__ import cli_evaluate
 
 from r2t_lmeval import R2TError, Rotation
 from r2t_lmeval.engines.cache import Store
-from r2t_lmeval.engines.progress import Progress
+from r2t_lmeval.method.pipeline import Progress
 
 pytestmark = pytest.mark.usefixtures("quick_harness")
 BASE = tiny.DEMO_ROTATIONS["base"]

@@ -11,7 +11,7 @@ import transformers
 from r2t_lmeval import R2TError
 from r2t_lmeval.engines.delimiters import HARMONY_CHANNELS, KIMI_TAGS, MISTRAL_TAGS, SEED_TAGS, Delimiters
 from r2t_lmeval.harness.answers import check_traces_stay_visible, final_answer
-from r2t_lmeval.harness.loading import load_tokenizer
+from r2t_lmeval.harness.model import load_tokenizer
 
 pytestmark = pytest.mark.usefixtures("quick_harness")
 PLAIN = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"

@@ -125,9 +125,9 @@ def test_a_fine_tune_is_refused_when_it_is_quantised_too(tmp_path):
         tiny.load(str(tmp_path / "tuned"), rotation, **arguments)
 
     # Fitted on the quantised model, it serves the original and not the fine-tune.
-    provenance = dataclasses.replace(rotation.provenance, weights=quantised.weights.fingerprint())
+    provenance = dataclasses.replace(rotation.provenance, weights=quantised.pipeline.model.fingerprint)
     on_quantised = dataclasses.replace(rotation, provenance=provenance)
-    assert tiny.load(tiny.DEMO_MODEL, on_quantised).builder.priming
+    assert tiny.load(tiny.DEMO_MODEL, on_quantised).method.rotation
     with pytest.raises(R2TError, match="different model"):
         tiny.load(str(tmp_path / "tuned"), on_quantised, tokenizer=tiny.DEMO_MODEL)
 
@@ -135,4 +135,4 @@ def test_a_fine_tune_is_refused_when_it_is_quantised_too(tmp_path):
     quantised.model.save_pretrained(tmp_path / "saved")
     with pytest.raises(R2TError, match="quantisation hides"):
         tiny.load(str(tmp_path / "saved"), rotation, tokenizer=tiny.DEMO_MODEL)
-    assert tiny.load(str(tmp_path / "saved"), on_quantised, tokenizer=tiny.DEMO_MODEL).builder.priming
+    assert tiny.load(str(tmp_path / "saved"), on_quantised, tokenizer=tiny.DEMO_MODEL).method.rotation

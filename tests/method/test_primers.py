@@ -9,7 +9,7 @@ import tiny
 import torch
 
 from r2t_lmeval import R2TError, Rotation
-from r2t_lmeval.method.method import Method
+from r2t_lmeval.method.primer import Method
 from r2t_lmeval.method.spec import MethodSpec
 
 pytestmark = pytest.mark.usefixtures("quick_harness")
@@ -163,7 +163,7 @@ def test_the_probes_figures_equal_their_definitions(checkpoint):
     model = tiny.load(checkpoint("gemma-e4b"), rotation)
     (request,) = model.compose(tiny.instances(PROMPTS[:1]))
     context, continuation = request.context, [40, 41, 42]
-    (reading,) = model.cached.engine.read([context], [continuation])
+    (reading,) = model.pipeline.engine.read([context], [continuation])
     position = len(context.prompt) + context.primer_index
 
     def splice(_module, arguments, named):
@@ -202,7 +202,7 @@ def test_derailing_takes_both_surprise_and_broken_text(checkpoint, monkeypatch, 
         return [Completion(ids, "", "", "length" if len(ids) == probe.TOKENS else "stop", False) for ids in written]
 
     monkeypatch.setattr(probe, "complete_all", write)
-    model.cached.engine.read = lambda contexts, _: [ProbeScore(surprise if each.primer else 2.0) for each in contexts]
+    model.pipeline.engine.read = lambda contexts, _: [ProbeScore(surprise if each.primer else 2.0) for each in contexts]
     assert probed(model, tiny.random_rotation(), PROMPTS, "rotated")["rotated"].derailed == derailed
 
 

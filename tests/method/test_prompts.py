@@ -15,10 +15,9 @@ from r2t_lmeval.engines.protocol import Context, Request, StopRules
 from r2t_lmeval.engines.sequence import SequenceState, Vocabulary
 from r2t_lmeval.engines.settings import Sampling, resolve_settings
 from r2t_lmeval.harness.answers import final_answer
-from r2t_lmeval.method.chat import Chat
 from r2t_lmeval.method.leave_out import Question
-from r2t_lmeval.method.method import Method
-from r2t_lmeval.method.prompt import Prompt, RequestBuilder
+from r2t_lmeval.method.primer import Method
+from r2t_lmeval.method.prompt import Chat, Prompt, RequestBuilder
 
 THINKS_BY_DEFAULT = {
     "DeepSeek-R1-Distill-Qwen/chat_template.jinja",

@@ -111,7 +111,7 @@ def test_a_stock_task_is_graded_by_its_own_metric(fit, tmp_path):
 
 
 def test_a_stopped_fit_continues_and_a_finished_one_generates_nothing(fit, monkeypatch):
-    from r2t_lmeval.engines.progress import Progress
+    from r2t_lmeval.method.pipeline import Progress
 
     finish, finished = Progress.finish, []
 

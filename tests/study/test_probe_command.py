@@ -52,7 +52,7 @@ def test_a_rotation_of_one_benchmark_is_probed_on_it_unless_that_is_forbidden(pr
 
 
 def test_what_cannot_be_probed_is_refused_before_the_weights_load(probe, tmp_path, monkeypatch):
-    monkeypatch.delattr("r2t_lmeval.harness.loading.CheckpointLM.__init__")
+    monkeypatch.delattr("r2t_lmeval.harness.model.CheckpointLM.__init__")
     tiny.random_rotation(width=8).save(tmp_path / "narrow")
     assert "has width 8" in probe(rotation=tmp_path / "narrow")
     assert "fitted for base mode" in probe("--mode", "reasoning")

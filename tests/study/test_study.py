@@ -148,7 +148,7 @@ def test_the_papers_recipes_run_end_to_end(
     name, family, templates, checkpoint, executor, tmp_path, monkeypatch, pytestconfig
 ):
     """With the models' real templates where the outside data has them."""
-    from r2t_lmeval.harness.loading import CheckpointLM
+    from r2t_lmeval.harness.model import CheckpointLM
 
     monkeypatch.setenv("R2T_DATA", str(tiny.write_benchmarks(tmp_path / "data")))
     paths = [
@@ -196,7 +196,7 @@ def test_the_recipes_hold_the_papers_table_2():
 
 
 def test_a_dry_run_prints_the_plan_and_writes_nothing(recipe, tmp_path, capsys, monkeypatch):
-    monkeypatch.delattr("r2t_lmeval.harness.loading.CheckpointLM.__init__")
+    monkeypatch.delattr("r2t_lmeval.harness.model.CheckpointLM.__init__")
     assert study(recipe, "--output", tmp_path / "out", "--dry-run") == 0
     assert f"12 cells, {GENERATIONS} answers" in capsys.readouterr().out
     assert not (tmp_path / "out").exists()

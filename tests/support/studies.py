@@ -10,7 +10,7 @@ import tiny
 from r2t_lmeval.analysis.manifest import Manifest
 from r2t_lmeval.cli import main
 from r2t_lmeval.engines.auto import AutoEngine
-from r2t_lmeval.engines.progress import Progress
+from r2t_lmeval.method.pipeline import Progress
 
 PROBLEMS = 4
 ONE_FILE = {

@@ -202,8 +202,8 @@ def count_saved(folder):
     counts = {}
     for path in Path(folder).glob("*_rank*.db"):
         with closing(sqlite3.connect(path, timeout=60)) as database:
-            has_table = database.execute("SELECT 1 FROM sqlite_master WHERE name = 'r2t_v1'").fetchone()
-            counts[path.name] = database.execute("SELECT count(*) FROM r2t_v1").fetchone()[0] if has_table else 0
+            has_table = database.execute("SELECT 1 FROM sqlite_master WHERE name = 'r2t_v2'").fetchone()
+            counts[path.name] = database.execute("SELECT count(*) FROM r2t_v2").fetchone()[0] if has_table else 0
     return counts
 
 

@@ -9,7 +9,7 @@ from vllm.config import VllmConfig
 from r2t_lmeval.engines.protocol import Context
 from r2t_lmeval.engines.vllm.driver import Driver, Pooling
 from r2t_lmeval.engines.vllm.inputs import PLACEHOLDER
-from r2t_lmeval.engines.vllm.weights import CheckpointWeights
+from r2t_lmeval.engines.vllm.weights import CheckpointInfo
 from r2t_lmeval.errors import R2TError
 from r2t_lmeval.method.primer import Primer
 
@@ -18,7 +18,7 @@ TOLERANCE = 0.1  # Rounding may move a state by this share of what another vecto
 
 
 def check_engine(
-    driver: Driver, config: VllmConfig, weights: CheckpointWeights, tokenizer: PreTrainedTokenizerBase
+    driver: Driver, config: VllmConfig, weights: CheckpointInfo, tokenizer: PreTrainedTokenizerBase
 ) -> None:
     """A token's own embedding, injected, must act as the token does, and another's must not."""
     text = tokenizer.encode(TEXT, add_special_tokens=False)

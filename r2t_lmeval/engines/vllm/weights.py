@@ -1,4 +1,4 @@
-"""`Weights` of a checkpoint that another library runs, read from its files without holding it in memory."""
+"""The identity of a checkpoint that vLLM runs, read from its files without holding it in memory."""
 
 import hashlib
 import re
@@ -19,15 +19,17 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cache
 from transformers.utils.hub import get_checkpoint_shard_files
 
 from r2t_lmeval.digest import digest
-from r2t_lmeval.engines.identity import Weights, rounded_digests, sampled
+from r2t_lmeval.engines.identity import ModelInfo, rounded_digests, sampled
 from r2t_lmeval.errors import R2TError
 
 AutoClass = type[AutoModelForCausalLM] | type[AutoModelForImageTextToText]
 HUB_BLOB = re.compile(r"[0-9a-f]{64}")  # The Hub's cache names a large file by its SHA-256.
 
 
-class CheckpointWeights(Weights):
+class CheckpointInfo(ModelInfo):
     """Its fingerprint and sample digest are those of the loaded model, unless the checkpoint is stored quantised."""
+
+    backend = "vllm"
 
     def __init__(self, name: str, config: PreTrainedConfig, auto_class: AutoClass, location: Mapping[str, Any]) -> None:
         """`auto_class` is the one that `hf-r2t` would load it with."""
@@ -49,6 +51,7 @@ class CheckpointWeights(Weights):
                 f"transformers cannot build {name}, whose weights it must identify: {str(error).splitlines()[0]}"
             ) from error
         super().__init__(model, location)
+        self.custom_code = ""  # vLLM runs its own code, whatever this model holds.
 
     @property
     def commit(self) -> str:
@@ -59,21 +62,19 @@ class CheckpointWeights(Weights):
     @torch.no_grad()
     def embed(self, tokens: Sequence[int]) -> np.ndarray:
         """What the model's first layer gets for `tokens`, [k, D], in float32."""
-        return self._model.get_input_embeddings()(torch.tensor(tokens)).float().numpy()
+        return self.model.get_input_embeddings()(torch.tensor(tokens)).float().numpy()
 
-    def exact_identity(self) -> tuple[str, str]:
-        return self._files_digest, self.config_identity()
+    def _sample_digest(self) -> str:
+        return self._stored_digests[0] if self._is_stored_quantised else super()._sample_digest()
 
-    def sample_digest(self) -> str:
-        return self._stored_digests[0] if self._is_stored_quantised else super().sample_digest()
-
+    @cached_property
     def fingerprint(self) -> dict[str, list[str]]:
         if not self._is_stored_quantised:
-            return super().fingerprint()
+            return super().fingerprint
         return {"embeddings": rounded_digests([self._embeddings]), "stored": self._stored_digests}
 
     @cached_property
-    def _files_digest(self) -> str:
+    def _exact_digest(self) -> str:
         """Once, since the loaded weights do not change with their files."""
         with ThreadPoolExecutor() as pool:
             digests = list(pool.map(_sha256, self._files))

@@ -208,14 +208,14 @@ def test_memory_that_runs_out_in_mid_job_costs_no_token(checkpoint, gpu, runner,
     arguments, expected = pooled_run(path, requests)
     model = load_on(gpu, path, engine="paged", max_batch_size=4, **arguments)
     tiny.tokens(model, tiny.instances(["The trial."], max_gen_toks=1, **TOP_P))
-    batches, prefill = [], model._engine._paged._reader.prefill
+    batches, prefill = [], model.pipeline.engine._paged._reader.prefill
 
     def prefill_until_full(batch):
         batches.append(batch)
         with gpu.limited(0) if len(batches) == 2 else nullcontext():
             return prefill(batch)
 
-    monkeypatch.setattr(model._engine._paged._reader, "prefill", prefill_until_full)
+    monkeypatch.setattr(model.pipeline.engine._paged._reader, "prefill", prefill_until_full)
     before = gpu.used
     assert_same(tiny.complete(model, requests, pool=True), expected)
     assert caplog.text.count("ran out of memory") == 1

@@ -11,7 +11,7 @@ import tiny
 import transformers
 
 from r2t_lmeval import R2TError
-from r2t_lmeval.harness.loading import load_tokenizer
+from r2t_lmeval.harness.model import load_tokenizer
 from r2t_lmeval.harness.vllm_arguments import check_vllm_arguments
 
 

@@ -99,7 +99,7 @@ def test_the_probe_reads_as_hf_does(model, hf):
     support.configure(hf, tiny.random_rotation(128))
     contexts = [request.context for request in hf.compose(tiny.instances(PROMPTS[:2]))]
     continuations = [[40, 50, 60], [70]]
-    ours, theirs = (each.cached.engine.read(contexts, continuations) for each in (model, hf))
+    ours, theirs = (each.pipeline.engine.read(contexts, continuations) for each in (model, hf))
     np.testing.assert_allclose([each.surprise for each in ours], [each.surprise for each in theirs], atol=1e-4)
 
 
@@ -155,9 +155,9 @@ def test_completions_are_saved_as_they_finish_and_apart_from_those_of_hf(model, 
 
     with mock.patch.object(model.model.llm_engine, "step", interrupted_step), pytest.raises(KeyboardInterrupt):
         tiny.tokens(model, quick + slow)
-    assert model.record.counts["cached"] == 0
+    assert model.tally.counts["cached"] == 0
     assert [len(tokens) for tokens in tiny.tokens(model, quick + slow)] == [1, 6]
-    assert model.record.counts["cached"] == 1
+    assert model.tally.counts["cached"] == 1
 
 
 def test_only_a_few_steps_of_prompts_wait_in_vllms_queue(model):
@@ -169,7 +169,7 @@ def test_only_a_few_steps_of_prompts_wait_in_vllms_queue(model):
 
 
 def check(model):
-    check_engine(model.cached.engine._driver, model.model.llm_engine.vllm_config, model.weights, model.tokenizer)
+    check_engine(model.pipeline.engine._driver, model.model.llm_engine.vllm_config, model.weights, model.tokenizer)
 
 
 @pytest.mark.parametrize(
@@ -215,7 +215,7 @@ def test_a_final_norm_that_a_family_leaves_to_its_logits_is_applied(model):
 
 
 def test_logits_that_overflow_in_float16_stop_the_run(model):
-    engine, (network,) = model.cached.engine, model.model.apply_model(lambda network: network)
+    engine, (network,) = model.pipeline.engine, model.model.apply_model(lambda network: network)
     compute_logits = network.compute_logits
     with (
         mock.patch.object(engine, "_description", replace(engine.held_model(), arithmetic="float16")),

@@ -73,7 +73,7 @@ def log_probabilities_of(model):
 
 def reference(model, instances):
     """The greedy tokens of `hf-r2t`, and their log-probabilities."""
-    requests, engine = model.compose(instances), model.cached.engine
+    requests, engine = model.compose(instances), model.pipeline.engine
     tokens = [completion.tokens for completion in complete_all(engine, requests)]
     scores = []
     for request, written in zip(requests, tokens, strict=True):
@@ -132,21 +132,21 @@ def test_pooled_states_equal_those_of_hf(models):
     instances = tiny.instances([*PROMPTS, "Why?"], max_gen_toks=16)
     requests = [replace(each, pool=True) for each in models.hf.compose(instances)]
     closing = []
-    for request, completion in zip(requests, complete_all(models.hf.cached.engine, requests), strict=True):
+    for request, completion in zip(requests, complete_all(models.hf.pipeline.engine, requests), strict=True):
         pieces = [models.hf.tokenizer.decode([token]) for token in completion.tokens]
         new = [piece for n, piece in enumerate(pieces) if n > 1 and piece not in "".join(pieces[:n])]
         if closers := [piece for piece in new if piece.isascii() and piece.strip()]:
             rules = replace(request.rules, delimiters=replace(request.rules.delimiters, closer=closers[0]))
             closing.append(replace(request, rules=rules))
     assert closing
-    ours, theirs = (complete_all(model.cached.engine, closing) for model in (models.vllm, models.hf))
+    ours, theirs = (complete_all(model.pipeline.engine, closing) for model in (models.vllm, models.hf))
     for mine, expected in zip(ours, theirs, strict=True):
         assert (mine.trace, mine.answer) == (expected.trace, expected.answer)
         np.testing.assert_allclose(mine.thinking_embedding, expected.thinking_embedding, atol=1e-4)
 
 
 def test_both_know_the_weights_by_the_same_names(models):
-    assert models.vllm.weights.fingerprint() == models.hf.weights.fingerprint()
+    assert models.vllm.pipeline.model.fingerprint == models.hf.pipeline.model.fingerprint
     ours, theirs = models.vllm.get_model_info(), models.hf.run_info()
     assert ours["model_weights"] == theirs["model_weights"]
     assert (ours["r2t"]["backend"], ours["model_dtype"]) == ("vllm", str(models.hf.model.dtype))

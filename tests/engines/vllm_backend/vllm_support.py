@@ -54,7 +54,7 @@ def processes_of_vllm(parent):
 
 
 def configure(model, rotation=None, **method):
-    from r2t_lmeval.method.method import Method
+    from r2t_lmeval.method.primer import Method
 
     model.configure(Method.load(rotation, **method))
     return model

@@ -1,1 +1,0 @@
-"""The Python calls, for people with a loaded transformers model."""

@@ -1,0 +1,260 @@
+"""The way from prompts to completions. The lm-eval models, the Python calls, the fit and the probe all take it."""
+
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from copy import copy
+from dataclasses import replace
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from tqdm import tqdm
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
+
+from r2t_lmeval.engines.cache import Cache, Sample, Store, is_continuable, sample_key
+from r2t_lmeval.engines.protocol import Activity, Completion, Context, Engine, Listener, ProbeScore, Request
+from r2t_lmeval.engines.sequence import SequenceState, Vocabulary
+from r2t_lmeval.method.primer import Method
+from r2t_lmeval.method.prompt import Prompt, RequestBuilder
+
+Completions = dict[Request, Completion]
+
+_locks: WeakKeyDictionary[object, threading.RLock] = WeakKeyDictionary()
+
+
+def lock_for(model: object) -> threading.RLock:
+    """An engine hooks into its model while it runs, so only one thread may use a model at a time."""
+    return _locks.setdefault(model, threading.RLock())
+
+
+class Pipeline:
+    """One model, with its engine and its cache."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        tokenizer: PreTrainedTokenizerBase,
+        context_length: int,
+        *,
+        load_processor: Callable[[], ProcessorMixin | None] | None = None,
+        add_bos: bool | None = None,
+    ) -> None:
+        self.engine = engine
+        self.model = engine.model_info()
+        self.cache = Cache(Store(), self.model, tokenizer)
+        self.vocabulary = Vocabulary(tokenizer)
+        self.quiet = False  # Whether to hide the progress bars.
+        self.observer: Listener | None = None  # Shows the progress of a larger job, in place of those bars.
+        self.context_length = context_length
+        self._load_processor = load_processor
+        self._add_bos = add_bos
+        self._lock = lock_for(self.model.model)
+
+    def use_store(self, store: Store) -> None:
+        self.cache = Cache(store, self.model, self.vocabulary.tokenizer)
+
+    def refresh(self) -> None:
+        """Take note of whatever the caller has done to the model since it was last used."""
+        with self._lock:
+            if (model := self.engine.model_info()) is not self.model:
+                self.model = model
+                self.use_store(self.cache.store)
+
+    def uncached(self) -> "Pipeline":
+        pipeline = copy(self)
+        pipeline.use_store(Store())
+        return pipeline
+
+    def builder(self, method: Method, template_args: Mapping[str, object] | None = None) -> RequestBuilder:
+        tokenizer, options = self.vocabulary.tokenizer, (self._load_processor, self._add_bos)
+        return RequestBuilder(method, self.model, tokenizer, self.context_length, template_args or {}, *options)
+
+    def embed(self, contexts: Sequence[Context]) -> list[np.ndarray]:
+        """e_in (Eq. 1). It is cached too, so that a resumed run gets the same rotation and primers to the last bit."""
+        by_prompt = {context.prompt_identity: context for context in contexts}
+        saved = self.cache.find({name: ("e_in", name) for name in by_prompt})
+        embeddings = {name: np.array(values) for name, values in saved.items()}
+        missing = {name: (context, range(len(context))) for name, context in by_prompt.items() if name not in saved}
+        for name, embedding in zip(missing, self._pool(list(missing.values())), strict=True):
+            embeddings[name] = embedding
+            self.cache.save(("e_in", name), embedding.tolist())
+        self.cache.store.flush()
+        return [embeddings[context.prompt_identity] for context in contexts]
+
+    def requests(self, builder: RequestBuilder, prompts: Sequence[Prompt], seed: int) -> list[list[Request]]:
+        """Each prompt's requests, one per sample. Every prompt is checked before the model reads any."""
+        bare = [builder.bare_context(prompt) for prompt in prompts]
+        embeddings = self.embed(bare) if builder.spec.has_vectors else [None] * len(prompts)
+        return [builder.requests(*each, seed) for each in zip(prompts, bare, embeddings, strict=True)]
+
+    def complete(
+        self,
+        builder: RequestBuilder,
+        requests: Sequence[Request],
+        activity: Activity | None = None,
+        *,
+        only_saved: bool = False,
+    ) -> Completions:
+        """Complete the requests. With `only_saved`, those that the cache cannot finish are left out."""
+        finished: Completions = {}
+        stages = {request: request for request in requests}
+        waits_left, forced = builder.spec.waits, set()
+        while stages:
+            results = self._run(list(stages.values()), activity or Activity(), only_saved)
+            paused = {}
+            for request, stage in stages.items():
+                completion = results.get(stage)
+                if completion and completion.finish_reason == "pause":
+                    paused[request] = builder.resumed(stage, completion, waits_left)
+                    if completion.closer_index is None and len(completion.tokens) < request.rules.budget:
+                        forced.add(request)
+                elif completion:
+                    finished[request] = replace(completion, forced=True) if request in forced else completion
+            stages, waits_left = paused, waits_left - 1
+        return finished
+
+    def score(self, contexts: Sequence[Context], continuations: Sequence[Sequence[int]]) -> list[ProbeScore]:
+        with self._lock, self._progress("Probing") as progress:
+            return self.engine.score(contexts, continuations, progress) if contexts else []
+
+    def _run(self, requests: Sequence[Request], activity: Activity, only_saved: bool) -> Completions:
+        """Take each request to its end or its next pause, and generate only the tokens that the cache lacks."""
+        samples = self.cache.find_samples(requests)
+        results: Completions = {}
+        unfinished: list[Request] = []
+        for request in requests:
+            completion = self._replay(request, samples.get(request))
+            if completion:
+                results[request] = completion
+            else:
+                unfinished.append(request)
+        if not only_saved:
+            samples |= self._generate(unfinished, samples, results, activity)
+        lacking = [each for each, done in results.items() if done.thinking_span and done.thinking_embedding is None]
+        if only_saved:
+            return {request: results[request] for request in results.keys() - set(lacking)}
+        self._pool_traces(lacking, samples, results)
+        return results
+
+    def _replay(self, request: Request, sample: Sample | None) -> Completion | None:
+        """The request's stop rules applied to tokens that it has already, if these reach its end."""
+        if not sample and not request.written:
+            return None
+        state = SequenceState(replace(request, written=tuple(sample.tokens)) if sample else request, self.vocabulary)
+        if not state.finish_reason and (is_continuable(request) or not sample):
+            return None
+        completion = state.completion()
+        if sample and completion.thinking_span:
+            return replace(completion, thinking_embedding=sample.thinking_embedding)
+        return completion
+
+    def _generate(
+        self, requests: Sequence[Request], samples: Mapping[Request, Sample], results: Completions, activity: Activity
+    ) -> dict[Request, Sample]:
+        """Add their completions to `results`, and return their samples. Each is saved as soon as it is finished."""
+        alike: dict[object, list[Request]] = {}  # Those that are bound to give the same tokens are generated once.
+        for request in requests:
+            alike.setdefault((sample_key(request), request.rules, request.pool), []).append(request)
+        groups = {}
+        for first, *others in alike.values():
+            continued = replace(first, written=tuple(samples[first].tokens)) if first in samples else first
+            groups[continued] = [first, *others]
+        new_samples: dict[Request, Sample] = {}
+
+        def deliver(continued: Request, completion: Completion) -> None:
+            group = groups[continued]
+            if (earlier := samples.get(group[0])) and earlier.thinking_embedding is not None:
+                completion = replace(completion, thinking_embedding=earlier.thinking_embedding)
+            sample = Sample(completion.tokens, completion.thinking_embedding)
+            self.cache.save_sample(group[0], sample)
+            activity.generated_tokens += len(completion.tokens) - len(continued.written)
+            results.update(dict.fromkeys(group, completion))
+            new_samples.update(dict.fromkeys(group, sample))
+
+        if groups:
+            with self._lock, self._progress("Generating", len(groups), deliver) as progress:
+                try:
+                    self.engine.complete(list(groups), progress, activity)
+                finally:
+                    self.cache.store.flush()
+        return new_samples
+
+    def _pool_traces(self, requests: list[Request], samples: Mapping[Request, Sample], results: Completions) -> None:
+        """e_th (Eq. 2) in a second pass, for traces that were not pooled as they were written."""
+        spans = []
+        for request in requests:
+            completion, offset = results[request], len(request.context)
+            span = completion.thinking_span
+            assert span is not None
+            context = request.context.followed_by(completion.tokens[: span.stop])
+            spans.append((context, range(offset + span.start, offset + span.stop)))
+        for request, embedding in zip(requests, self._pool(spans), strict=True):
+            results[request] = replace(results[request], thinking_embedding=embedding)
+            self.cache.save_sample(request, Sample(samples[request].tokens, embedding))
+        self.cache.store.flush()
+
+    def _pool(self, spans: Sequence[tuple[Context, range]]) -> list[np.ndarray]:
+        if not spans:
+            return []
+        with self._lock, self._progress("Embedding") as progress:
+            return self.engine.embed([context for context, _ in spans], [span for _, span in spans], progress)
+
+    def _progress(
+        self, title: str, requests: int = 0, deliver: Callable[[Request, Completion], None] = lambda *_: None
+    ) -> "Progress":
+        return Progress(title, requests, deliver, hidden=self.quiet, observer=self.observer)
+
+
+class Progress(Listener):
+    """A job's progress bar. It counts the tokens that are generated or, in a job that only reads, those read."""
+
+    def __init__(
+        self,
+        title: str,
+        requests: int,
+        deliver: Callable[[Request, Completion], None],
+        *,
+        hidden: bool,
+        observer: Listener | None = None,
+    ) -> None:
+        self._deliver = deliver
+        self._observer = observer or Listener()
+        self._status = {"requests left": requests, "tokens read": 0} if requests else {}
+        self._bar = tqdm(
+            desc=title,
+            unit="tok",
+            unit_scale=True,
+            postfix=self._postfix(),
+            delay=0 if requests else 1,
+            miniters=0,
+            mininterval=0.1 if sys.stderr.isatty() else 10,
+            disable=hidden or observer is not None,
+        )
+
+    def __enter__(self) -> "Progress":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bar.close()
+
+    def read(self, tokens: int) -> None:
+        if self._status:
+            self._note("tokens read", tokens)
+        self._bar.update(0 if self._status else tokens)
+        self._observer.read(tokens)
+
+    def advance(self, tokens: int) -> None:
+        self._bar.update(tokens)
+        self._observer.advance(tokens)
+
+    def finish(self, request: Request, completion: Completion) -> None:
+        self._deliver(request, completion)
+        self._observer.finish(request, completion)
+        self._note("requests left", -1)
+
+    def _note(self, name: str, change: int) -> None:
+        self._status[name] += change
+        self._bar.set_postfix(self._postfix(), refresh=False)
+
+    def _postfix(self) -> dict[str, str]:
+        return {name: str(count) for name, count in self._status.items()}
