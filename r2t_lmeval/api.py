@@ -343,7 +343,7 @@ def _conversation(prompt: PromptLike, images: Sequence[Image]) -> _Conversation:
             "`content`. The chat template is applied for you."
         )
     if given[-1]["role"] == "assistant":
-        raise R2TError("The last message is the assistant's. Drop it, and give its text as answer_text.")
+        raise R2TError("The last message is the assistant's, which leaves nothing to answer. Use answer_text.")
     found = list(images)
     messages = [{**message, "content": _as_text(message["content"], found)} for message in given]
     if not all(isinstance(image, Image) for image in found):

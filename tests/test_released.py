@@ -32,15 +32,9 @@ def stored(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def generated(monkeypatch):
-    """Collects the requests of which an answer is generated, leaving aside the probe's few tokens."""
-    from r2t_lmeval.method.pipeline import Progress
-
-    finish, requests = Progress.finish, []
-    monkeypatch.setattr(
-        Progress, "finish", lambda bar, request, done: [requests.append(request), finish(bar, request, done)]
-    )
-    return requests
+def generated():
+    with tiny.generated() as requests:
+        yield requests
 
 
 def test_rotation_files_open_and_keep_their_digests(stored):

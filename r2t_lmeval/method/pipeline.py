@@ -48,6 +48,7 @@ class Pipeline:
         self.context_length = context_length
         self._load_processor = load_processor
         self._add_bos = add_bos
+        self._title = "Generating"
         self._lock = lock_for(self.model.model)
 
     def use_store(self, store: Store) -> None:
@@ -60,9 +61,11 @@ class Pipeline:
                 self.model = model
                 self.use_store(self.cache.store)
 
-    def uncached(self) -> "Pipeline":
+    def for_probing(self) -> "Pipeline":
+        """The same engine, with no cache and a bar of its own: what the probe writes is no part of a run."""
         pipeline = copy(self)
         pipeline.use_store(Store())
+        pipeline.observer, pipeline._title = None, "Probing"
         return pipeline
 
     def builder(self, method: Method, template_args: Mapping[str, object] | None = None) -> RequestBuilder:
@@ -114,7 +117,7 @@ class Pipeline:
         return finished
 
     def score(self, contexts: Sequence[Context], continuations: Sequence[Sequence[int]]) -> list[ProbeScore]:
-        with self._lock, self._progress("Probing") as progress:
+        with self._lock, self._progress(self._title) as progress:
             return self.engine.score(contexts, continuations, progress) if contexts else []
 
     def _run(self, requests: Sequence[Request], activity: Activity, only_saved: bool) -> Completions:
@@ -172,7 +175,7 @@ class Pipeline:
             new_samples.update(dict.fromkeys(group, sample))
 
         if groups:
-            with self._lock, self._progress("Generating", len(groups), deliver) as progress:
+            with self._lock, self._progress(self._title, len(groups), deliver) as progress:
                 try:
                     self.engine.complete(list(groups), progress, activity)
                 finally:
@@ -217,6 +220,7 @@ class Progress(Listener):
         hidden: bool,
         observer: Listener | None = None,
     ) -> None:
+        self.title = title
         self._deliver = deliver
         self._observer = observer or Listener()
         self._status = {"requests left": requests, "tokens read": 0} if requests else {}

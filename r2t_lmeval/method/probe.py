@@ -104,12 +104,13 @@ def run_probe(
     results = {name: ProbeResult(**saved) for name, saved in pipeline.cache.find(keys).items()}
     missing = {name: builder for name, builder in builders.items() if name not in results}
     if missing and not only_saved:
-        cases = _write(pipeline.uncached(), missing, requests, prompts, seed)
-        _measure(pipeline, list(cases.values()))
+        prober = pipeline.for_probing()
+        cases = _write(prober, missing, requests, prompts, seed)
+        _measure(prober, list(cases.values()))
         for name, builder in missing.items():
             result = _judge(pipeline, builder, cases[name])
             if result.makes_sink and builder.method.rotation:
-                result = replace(result, drop_outliers=_repair(pipeline, builder, *problems[0], seed))
+                result = replace(result, drop_outliers=_repair(prober, builder, *problems[0], seed))
             results[name] = result
             pipeline.cache.save(keys[name], asdict(result))
         pipeline.cache.store.flush()

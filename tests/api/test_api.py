@@ -151,6 +151,9 @@ def test_a_rotation_is_loaded_from_the_hub(monkeypatch):
     assert Rotation.load("hf://owner/repo/a/b.safetensors").digest == Rotation.load(REASONING).digest
     assert tiny.load(tiny.DEMO_MODEL, "hf://owner/repo@v1/b.safetensors").method.rotation
     assert asked == [("owner/repo", "a/b.safetensors", None), ("owner/repo", "b.safetensors", "v1")]
-    for name, message in [("hf://owner/other/b", "hf auth login"), ("hf://owner/repo", "OWNER/REPO/FILE")]:
+    for name, message in [
+        ("hf://owner/other/b", "Cannot load hf://owner/other/b"),
+        ("hf://owner/repo", "OWNER/REPO/FILE"),
+    ]:
         with pytest.raises(R2TError, match=message):
             Rotation.load(name)

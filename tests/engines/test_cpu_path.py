@@ -44,8 +44,8 @@ def test_a_model_first_used_in_inference_mode_still_runs_outside_it(rounded):
     model = tiny.load(rounded("qwen3"), dtype="auto", engine="generate")
     requests = tiny.instances(["Hi"], max_gen_toks=2)
     with torch.inference_mode():
-        inside = model.embed_prompts(requests)
-    np.testing.assert_array_equal(model.embed_prompts(requests), inside)
+        inside = tiny.embed(model, requests)
+    np.testing.assert_array_equal(tiny.embed(model, requests), inside)
 
 
 def test_a_named_dtype_is_obeyed_and_never_gets_float32s_answers(rounded, tmp_path, quick_harness):

@@ -96,7 +96,7 @@ def test_pooled_embeddings_equal_equations_1_and_2(engine):
     model, prompts = tiny.load(tiny.DEMO_MODEL, engine=engine, batch_size=4), tiny.demo_prompts(6)
     requests, tokenizer = tiny.instances(prompts, max_gen_toks=100), model.tokenizer
     completions = tiny.complete(model, requests, pool=True)
-    for prompt, e_in, completion in zip(prompts, model.embed_prompts(requests), completions, strict=True):
+    for prompt, e_in, completion in zip(prompts, tiny.embed(model, requests), completions, strict=True):
         ids = ids_of(tokenizer, rendered(tokenizer, prompt))
         whole = model.model.generate(ids, max_new_tokens=100)
         hidden = model.model(whole, output_hidden_states=True).hidden_states[-1][0]

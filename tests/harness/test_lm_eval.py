@@ -155,15 +155,6 @@ def test_runs_that_share_a_cache_never_get_each_others_answers(tmp_path, checkpo
     assert answers(demo(model="hf", use_cache=cache, **greedy)) == answers(demo(model="hf", **greedy)) != answers(ours)
 
 
-def test_one_changed_weight_changes_the_cache_key():
-    from r2t_lmeval.engines.identity import exact_digest
-
-    model = tiny.load(tiny.DEMO_MODEL).model
-    before = exact_digest(model)
-    model.get_input_embeddings().weight.data[0, 1] += 1e-3
-    assert exact_digest(model) != before
-
-
 def test_log_likelihoods_are_cached_by_model(stock_tasks, tmp_path, checkpoint):
     options = {
         "tasks": ["local_choice", "local_rolling"],
@@ -228,11 +219,12 @@ def test_predict_only_logs_answers():
     assert answers(demo(predict_only=True)) == answers(demo())
 
 
-def test_a_prefilled_answer_is_refused_when_primed_and_is_stocks_when_not(stock_tasks):
+def test_a_prefilled_answer_needs_the_template_and_unprimed_is_stocks(stock_tasks):
     options = {"tasks": ["local_prefix"], "include_path": stock_tasks, "gen_kwargs": {"max_gen_toks": 1}}
-    for templated in (True, False):
-        with pytest.raises(R2TError, match="gen_prefix"):
-            demo(BASE, apply_chat_template=templated, **options)
+    with pytest.raises(R2TError, match="Add --apply_chat_template"):
+        demo(BASE, **options)
+    with pytest.raises(R2TError, match="layout=closed"):
+        demo(BASE, arguments={"layout": "open"}, apply_chat_template=True, **options)
     ours, stock = (demo(model=model, apply_chat_template=True, **options) for model in ("hf-r2t", "hf"))
     assert answers(ours, "local_prefix") == answers(stock, "local_prefix")
 
@@ -245,7 +237,7 @@ def test_a_prefilled_answer_is_refused_when_primed_and_is_stocks_when_not(stock_
         ({"rotation": BASE, "arguments": {"enable_thinking": True}}, "fitted for base mode"),
         ({"arguments": {"primmer": "mean"}}, "Did you mean 'primer'"),
         ({"arguments": {"layout": "opne"}}, "Did you mean 'open'"),
-        ({"arguments": {"primer": "empty"}}, "name a rotation"),
+        ({"arguments": {"primer": "mean"}}, "name a rotation"),
         ({"arguments": {"quantize": "int4"}}, "nf4"),
         ({"arguments": {"draft_tokens": -1}}, "draft_tokens"),
         ({"arguments": {"think_end_token": "[/T]"}}, "think_close"),

@@ -112,7 +112,7 @@ def test_an_edited_function_never_gets_an_old_answer(tmp_path):
 def test_a_damaged_entry_alone_is_made_again(tmp_path, damage):
     assert cached(tmp_path, "none") == 0
     with closing(sqlite3.connect(tmp_path / "cache_rank0.db")) as database, database:
-        database.execute("UPDATE r2t_v1 SET value = ? WHERE rowid = 1", (damage,))
+        database.execute("UPDATE r2t_v2 SET value = ? WHERE rowid = 1", (damage,))
     assert [cached(tmp_path, "none") for _ in range(2)] == [3, 4]
 
 

@@ -218,7 +218,7 @@ def test_a_long_run_is_probed_and_a_short_one_is_not(monkeypatch):
 @pytest.mark.slow
 def test_the_probe_finds_smollm2_fluent(hub_model):
     model = tiny.load(hub_model(tiny.SMOLLM))
-    inputs = model.embed_prompts(tiny.instances([f"Tell me about the number {n}." for n in range(6)]))
+    inputs = tiny.embed(model, tiny.instances([f"Tell me about the number {n}." for n in range(6)]))
     questions = ["What is the capital of France?", "Ann has 3 apples and buys 4. How many has she?", "Name a colour."]
     for layout in ("closed", "open"):
         findings = probed(model, Rotation.fit(inputs, inputs[::-1]), questions, "rotated", "random", layout=layout)

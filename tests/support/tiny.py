@@ -148,6 +148,27 @@ def complete(model, requests, **options):
     return [response.completion for response in model.generate_until(requests, disable_tqdm=True, **options)]
 
 
+def embed(model, requests):
+    """e_in of each distinct request."""
+    return np.stack(model.pipeline.embed([model.builder.bare_context(prompt) for prompt in model.prompts(requests)]))
+
+
+@contextmanager
+def generated():
+    """Collects the requests for which an engine generates, leaving aside the probe's few tokens."""
+    from r2t_lmeval.method.pipeline import Progress
+
+    finish, requests = Progress.finish, []
+
+    def note(progress, request, completion):
+        if progress.title != "Probing":
+            requests.append(request)
+        finish(progress, request, completion)
+
+    with mock.patch.object(Progress, "finish", note):
+        yield requests
+
+
 def tokens(model, requests):
     return [completion.tokens for completion in complete(model, requests)]
 

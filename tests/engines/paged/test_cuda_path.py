@@ -237,11 +237,11 @@ def test_prompts_are_embedded_in_smaller_batches_when_memory_is_short(checkpoint
     requests = tiny.instances([f"{letter} " * 40 for letter in "abcdefgh"])
     model = load_on(gpu, checkpoint("qwen3"))
     gpu.peak = before = gpu.used
-    expected = model.embed_prompts(requests)
+    expected = tiny.embed(model, requests)
     needed = gpu.peak - before
     model = load_on(gpu, checkpoint("qwen3"))
     with gpu.limited(needed // 2):
-        assert model.embed_prompts(requests) == pytest.approx(expected, abs=1e-5)
+        assert tiny.embed(model, requests) == pytest.approx(expected, abs=1e-5)
 
 
 @slow

@@ -92,7 +92,7 @@ def test_pairs_equal_those_of_hf_although_requests_are_preempted(model, hf):
     for mine, expected in zip(ours, theirs, strict=True):
         assert (mine.tokens, mine.trace, mine.answer) == (expected.tokens, expected.trace, expected.answer)
         np.testing.assert_allclose(mine.thinking_embedding, expected.thinking_embedding, atol=1e-4)
-    np.testing.assert_allclose(model.embed_prompts(instances), hf.embed_prompts(instances), atol=1e-4)
+    np.testing.assert_allclose(tiny.embed(model, instances), hf.embed_prompts(instances), atol=1e-4)
 
 
 def test_the_probe_reads_as_hf_does(model, hf):
@@ -164,7 +164,7 @@ def test_only_a_few_steps_of_prompts_wait_in_vllms_queue(model):
     engine, in_flight = model.model.llm_engine, []
     step = engine.step
     with mock.patch.object(engine, "step", lambda: in_flight.append(engine.get_num_unfinished_requests()) or step()):
-        assert len(model.embed_prompts(tiny.instances(tiny.demo_prompts(16)))) == 16
+        assert len(tiny.embed(model, tiny.instances(tiny.demo_prompts(16)))) == 16
     assert 1 < max(in_flight) < 10
 
 
@@ -209,9 +209,9 @@ def test_the_start_up_check_stops_pooling_that_misses_positions(model):
 def test_a_final_norm_that_a_family_leaves_to_its_logits_is_applied(model):
     instances = tiny.instances(PROMPTS[:1])
     (network,) = model.model.apply_model(lambda network: network)
-    compute_logits, plain = network.compute_logits, model.embed_prompts(instances)
+    compute_logits, plain = network.compute_logits, tiny.embed(model, instances)
     with mock.patch.object(network, "compute_logits", lambda states: compute_logits(2 * states)):
-        np.testing.assert_allclose(model.embed_prompts(instances), 2 * plain, atol=1e-5)
+        np.testing.assert_allclose(tiny.embed(model, instances), 2 * plain, atol=1e-5)
 
 
 def test_logits_that_overflow_in_float16_stop_the_run(model):

@@ -15,9 +15,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from r2t_lmeval import R2TError, Rotation
-from r2t_lmeval.engines.identity import SAMPLES_PER_TENSOR, Weights
-from r2t_lmeval.engines.vllm.weights import CheckpointWeights
-from r2t_lmeval.method import checkpoint_weights
+from r2t_lmeval.engines.identity import SAMPLES_PER_TENSOR, ModelInfo
+from r2t_lmeval.engines.vllm import weights as checkpoint_weights
+from r2t_lmeval.engines.vllm.weights import CheckpointInfo
 
 EXPERTS = {"num_experts_per_tok": 2, "head_dim": 16}
 FAMILIES = {
@@ -45,7 +45,7 @@ def save(folder, family, seed=0, **options):
 
 def from_files(folder):
     config = transformers.AutoConfig.from_pretrained(folder)
-    return CheckpointWeights(str(folder), config, auto_class(config), {})
+    return CheckpointInfo(str(folder), config, auto_class(config), {})
 
 
 def whole(folder):
@@ -55,7 +55,7 @@ def whole(folder):
 
 def fitted_on(weights):
     provenance = Rotation.load(tiny.DEMO_ROTATIONS["base"]).provenance
-    provenance = replace(provenance, model=weights.name, weights=weights.fingerprint(), origins=provenance.origins[:12])
+    provenance = replace(provenance, model=weights.name, weights=weights.fingerprint, origins=provenance.origins[:12])
     return replace(tiny.random_rotation(), provenance=provenance)
 
 
@@ -83,21 +83,21 @@ def quantise(folder):
 def test_files_give_the_digests_of_the_loaded_model_and_keep_only_samples(tmp_path, family):
     folder = save(tmp_path, family, max_shard_size="100KB")
     ours, model = from_files(folder), whole(folder)
-    assert ours.fingerprint() == Weights(model).fingerprint()
-    assert ours.sample_digest() == Weights(model).sample_digest()
+    assert ours.fingerprint == ModelInfo(model).fingerprint
+    assert ours.identity.weights == ModelInfo(model).identity.weights
     np.testing.assert_allclose(ours.embed([5, 9]), model.get_input_embeddings()(torch.tensor([5, 9])).data, rtol=0.01)
-    assert max(each.numel() for each in ours._model.get_decoder().layers.parameters()) < 2 * SAMPLES_PER_TENSOR
+    assert max(each.numel() for each in ours.model.get_decoder().layers.parameters()) < 2 * SAMPLES_PER_TENSOR
 
 
 def test_a_rotation_goes_both_ways_and_is_refused_after_one_expert_is_tuned(tmp_path):
     folder = save(tmp_path / "original", "qwen3_moe")
     tuned = shutil.copytree(folder, tmp_path / "tuned")
     edit(tuned, lambda tensors: tensors["model.layers.1.mlp.experts.3.up_proj.weight"].mul_(2))
-    for fitter in (from_files(folder), Weights(whole(folder))):
-        for open_weights in (from_files, lambda path: Weights(whole(path))):
-            open_weights(folder).check_fits(fitted_on(fitter))
+    for fitter in (from_files(folder), ModelInfo(whole(folder))):
+        for open_weights in (from_files, lambda path: ModelInfo(whole(path))):
+            fitted_on(fitter).check_model(open_weights(folder))
             with pytest.raises(R2TError, match="different model"):
-                open_weights(tuned).check_fits(fitted_on(fitter))
+                fitted_on(fitter).check_model(open_weights(tuned))
 
 
 def test_the_exact_identity_follows_every_value_and_reads_the_files_once(tmp_path):
@@ -106,26 +106,26 @@ def test_the_exact_identity_follows_every_value_and_reads_the_files_once(tmp_pat
     edit(changed, lambda tensors: tensors["model.layers.1.mlp.experts.3.up_proj.weight"][0, 1].add_(1))
     weights = from_files(folder)
     with mock.patch.object(checkpoint_weights, "_sha256", wraps=checkpoint_weights._sha256) as read:
-        assert weights.exact_identity() == weights.exact_identity()
+        assert weights.cache_keys("") == weights.cache_keys("")
     assert read.call_count == 1
-    assert from_files(moved).exact_identity() == weights.exact_identity() != from_files(changed).exact_identity()
+    assert from_files(moved).cache_keys("") == weights.cache_keys("") != from_files(changed).cache_keys("")
 
 
 def test_a_file_in_the_hub_cache_is_known_by_its_name(tmp_path):
     folder = save(tmp_path / "snapshot", "qwen3")
-    expected, file = from_files(folder).exact_identity(), folder / "model.safetensors"
+    expected, file = from_files(folder).cache_keys(""), folder / "model.safetensors"
     (tmp_path / "blobs").mkdir()
     file.symlink_to(file.rename(tmp_path / "blobs" / checkpoint_weights._sha256(file)))
     weights = from_files(folder)
     with mock.patch.object(Path, "open", side_effect=AssertionError("It was read.")):
-        assert weights.exact_identity() == expected
+        assert weights.cache_keys("") == expected
 
 
 def test_files_that_changed_after_loading_are_not_taken_for_the_model(tmp_path):
     weights = from_files(save(tmp_path, "qwen3"))
     os.utime(tmp_path / "model.safetensors", (0, 0))
     with pytest.raises(R2TError, match="have changed"):
-        weights.exact_identity()
+        weights.cache_keys("")
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma-e4b"])
@@ -137,13 +137,13 @@ def test_a_checkpoint_that_is_stored_quantised_is_never_dequantised(tmp_path, fa
     edit(tuned, lambda tensors: [each.zero_() for name, each in tensors.items() if "1.mlp.up_proj" in name])
     weights, state = from_files(quantised), np.random.default_rng(0).standard_normal(tiny.WIDTH)
 
-    assert all(each.is_meta for each in weights._model.get_decoder().layers.parameters())
-    assert weights.fingerprint()["embeddings"] == original.fingerprint()["embeddings"]
+    assert all(each.is_meta for each in weights.model.get_decoder().layers.parameters())
+    assert weights.fingerprint["embeddings"] == original.fingerprint["embeddings"]
     np.testing.assert_array_equal(weights.mix_tokens(state), original.mix_tokens(state))
-    from_files(moved).check_fits(fitted_on(weights))
+    fitted_on(weights).check_model(from_files(moved))
     with pytest.raises(R2TError, match="different model"):
-        from_files(tuned).check_fits(fitted_on(weights))
-    assert from_files(tuned).sample_digest() != weights.sample_digest()
+        fitted_on(weights).check_model(from_files(tuned))
+    assert from_files(tuned).identity.weights != weights.identity.weights
 
 
 @pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(path.read_bytes()[:1000])])
