@@ -4,8 +4,9 @@ The loader, leave-out and the analysis all go by this one identity.
 """
 
 import re
+import string
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,14 +36,17 @@ def problem_text(doc: Mapping[str, Any]) -> str | None:
     return next((texts[name] for name in TEXT_FIELDS if name in texts), None)
 
 
+def listed_options(options: Sequence[object]) -> str:
+    return "\n".join(f"{letter}) {option}" for letter, option in zip(string.ascii_uppercase, options, strict=False))
+
+
 def statement(doc: Mapping[str, Any]) -> str | None:
     """The problem's text, with any options in one order, whichever order it listed them in."""
     text, options = problem_text(doc), doc.get("options")
-    if text is None or not isinstance(options, list):
+    if text is None or not isinstance(options, list) or not options:
         return text
-    for option in options:
-        text = re.sub(rf"\n\W?[A-Z]\W+{re.escape(str(option))}(?=\n|$)", "", text, count=1)
-    return "\n".join([text, *sorted(map(without_spacing, map(str, options)))])
+    in_order = sorted(without_spacing(str(option)) for option in options)
+    return f"{text.removesuffix(listed_options(options)).rstrip()}\n\n{listed_options(in_order)}"
 
 
 def without_spacing(text: str) -> str:

@@ -1,6 +1,6 @@
 import pytest
 
-from r2t_lmeval.problems import is_hub_name, short_label
+from r2t_lmeval.problems import is_hub_name, problem_identity, short_label, statement
 
 
 @pytest.mark.parametrize(
@@ -15,3 +15,12 @@ from r2t_lmeval.problems import is_hub_name, short_label
 )
 def test_a_problems_string_has_a_kind_and_a_label(problems, on_hub, label):
     assert (is_hub_name(problems), short_label(problems)) == (on_hub, label)
+
+
+def test_a_problem_is_its_text_and_its_options_in_any_order():
+    def identity(text, *options):
+        return problem_identity(statement({"problem": text, "options": list(options)}))
+
+    assert identity("Which?\n\nA) x\nB) y\nz", "x", "y\nz") == identity("Which ?\n\nA) y\nz\nB) x", "y\nz", "x")
+    assert identity("Which?", "ab", "c") != identity("Which?", "a", "bc")
+    assert identity("Find R.") != identity("Find r.")

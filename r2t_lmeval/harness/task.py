@@ -3,6 +3,9 @@
 import difflib
 import logging
 from collections.abc import ItemsView, Iterable, KeysView, Sequence
+from functools import cache, partial
+from importlib.metadata import version
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -14,13 +17,25 @@ from r2t_lmeval.engines.settings import BUDGET_NAMES, budget_in, is_greedy
 from r2t_lmeval.errors import R2TError, check_count
 from r2t_lmeval.harness import patches  # noqa: F401  (With stock `hf`, this is what shortens our errors.)
 from r2t_lmeval.harness.answers import BENCHMARK_FIELD, Generation, Response, describe_generation, final_answer
-from r2t_lmeval.harness.grader_identity import grader_digest
 from r2t_lmeval.scoring.benchmarks import get_benchmark
-from r2t_lmeval.scoring.custom_settings import CustomSettings
-from r2t_lmeval.scoring.votes import majority_score
+from r2t_lmeval.scoring.custom import CustomSettings
+from r2t_lmeval.scoring.equivalence import group_votes, majority_score
+from r2t_lmeval.scoring.grading import Grader
 
 MAX_REPEATS = 4096
 METADATA_KEYS = ("repeats", "problems", *CustomSettings.model_fields)
+
+PACKAGE = Path(__file__).parents[1]
+# All that can change a verdict.
+GRADER_SOURCES = (
+    "scoring/**/*.py",
+    "scoring/**/*.txt",
+    "problems.py",
+    "harness/*task.py",
+    "harness/answers.py",
+    "engines/delimiters.py",
+)
+GRADER_LIBRARIES = ("math-verify", "latex2sympy2_extended", "antlr4-python3-runtime", "sympy", "mpmath")
 
 logger = logging.getLogger(__name__)
 
@@ -66,12 +81,16 @@ class R2TTask(ConfigurableTask):
         problems = self.benchmark.load()
         self.dataset = {"test": Docs(row | {BENCHMARK_FIELD: self.benchmark.name} for row in problems)}
         self.config.metadata = self.config.metadata | {
-            "grader": grader_digest(self.benchmark.tolerance),
+            "grader": digest(_code_digest(), self.benchmark.grade and self.benchmark.grade.tolerance),
             "data": problems.record(),
             "merged_problems": problems.merged,
+            "left_out_rows": problems.left_out,
         }
+        # The alias names the task's row of results, so the score cannot be taken for the whole benchmark's.
+        if problems.left_out:
+            rows = len(problems) + problems.merged + problems.left_out
+            self.config.task_alias = f"{self.config.task} ({problems.left_out} of {rows} rows left out)"
         if not problems.has_published_size:
-            # The alias names the task's row of results, so the score cannot be taken for the benchmark's.
             size = f"{len(problems)} problems, not the published {problems.published_size}"
             self.config.task_alias = f"{self.config.task} ({size})"
             logger.warning("%s has %s, and its results are labelled so.", problems.source.name, size)
@@ -111,6 +130,8 @@ class R2TTask(ConfigurableTask):
         responses = [results[0]] if isinstance(results[0], str) else results[0]
         answers = [final_answer(response) for response in responses]
         generations = [self.judge(doc, answer) | describe_generation(answer) for answer in answers]
+        if self.benchmark.grade:
+            _add_votes_and_cuts(generations, answers, doc, self.benchmark.grade)
         metrics = {"acc": fmean(generation["acc"] for generation in generations)}
         if all(isinstance(answer, Response) for answer in answers):
             metrics["tokens"] = fmean(generation["tokens"] for generation in generations)
@@ -152,9 +173,26 @@ class R2TTask(ConfigurableTask):
         verdicts = [generation["acc"] for generation in generations]
         metrics = {f"pass@{len(verdicts)}": float(any(verdicts))}
         if self.benchmark.grade is not None:
-            answers = [generation["extracted"] for generation in generations]
-            metrics[f"maj@{len(verdicts)}"] = majority_score(answers, verdicts)
+            metrics[f"maj@{len(verdicts)}"] = majority_score([each["vote"] for each in generations], verdicts)
         return metrics
+
+
+def _add_votes_and_cuts(generations: list[Generation], answers: list[str], doc: Doc, grader: Grader) -> None:
+    """Log what the report needs for majority voting and for smaller budgets, so that it needs no grader."""
+    is_right = cache(partial(grader, doc))
+    votes = group_votes([generation["extracted"] for generation in generations], grader.tolerance)
+    for generation, answer, vote in zip(generations, answers, votes, strict=True):
+        generation["vote"] = vote
+        if isinstance(answer, Response):
+            generation["right_when_cut"] = [budget for budget, text in answer.cut_answers().items() if is_right(text)]
+
+
+@cache
+def _code_digest() -> str:
+    """A digest of the code that grades. Read once, so that it describes what this process has loaded."""
+    # As text, so that a checkout with other line endings has the same digest.
+    sources = sorted(path.read_text(encoding="utf-8") for pattern in GRADER_SOURCES for path in PACKAGE.glob(pattern))
+    return digest(sources, [version(library) for library in GRADER_LIBRARIES])
 
 
 def _check_metadata_keys(keys: Iterable[str]) -> None:

@@ -1,18 +1,28 @@
 """Whether two short answers say the same. Numbers, words and lists are settled here; only expressions need algebra."""
 
 import re
-from collections.abc import Hashable
+from collections import Counter
+from collections.abc import Sequence
 from fractions import Fraction
+from statistics import fmean
 
 from r2t_lmeval.scoring import symbolic
-from r2t_lmeval.scoring.notation import UPRIGHT, compact, list_items, plain_text, without_markup
-from r2t_lmeval.scoring.numeric import is_near, read_number, rounding_margin
+from r2t_lmeval.scoring.notation import (
+    UPRIGHT,
+    compact,
+    is_near,
+    list_items,
+    plain_text,
+    read_number,
+    rounding_margin,
+    without_markup,
+)
 from r2t_lmeval.scoring.units import Quantity, read_quantity
 
 LONGEST_ANSWER = 1_000
 
 # As algebra, "dog" would equal "god", and the date 2024-01-02 would equal 2024-02-01.
-_LITERAL = re.compile(r"(?:[^\W\d]|[ ,.'?!]|(?<=\w\w)-)+|\d+(?:[-/:.]\d+){2,}|\d\d?:\d\d")
+_LITERAL = re.compile(r"(?:[^\W\d]|[ ,.'?!]|(?<=\w\w)-)+|\d+([-/:.])\d+(?:\1\d+)+|\d+(?::\d\d)+[-.][\d:]+|\d\d?:\d\d")
 _RANGE = re.compile(r"(\d+(?:\.\d+)?)(?: ?-+ ?| to )(\d+(?:\.\d+)?)")
 # Letters that are a word, whose case is free, and not a product of variables such as mgh.
 _WORD = re.compile(r"(?i)\b(?=[a-z]*[aeiouy])[a-z]{3,}\b|^no$|[^\W\dA-Za-z_]{2}")
@@ -36,51 +46,64 @@ _IMPLICIT_EQUATION = re.compile(r"[^=()]*[a-zA-Z][^=()]*[-+][^=]*= ?-?\d+")  # S
 _APPROXIMATELY = re.compile(r"\(? ?(?:\\approx|\\sim(?:eq)?(?![a-z])|\b(?:approximately|about|roughly)\b(?![ )}]*$))")
 
 
-def same_answer(key: str, given: str, tolerance: float | None = None) -> bool:
-    """Tell whether `given` is the key. With a relative `tolerance`, numbers need only be that near to it."""
-    if max(len(key), len(given)) > LONGEST_ANSWER:
-        return key == given
-    if same_text(key, given):
+def same_answer(gold: str, given: str, tolerance: float | None = None) -> bool:
+    """Tell whether `given` is the gold answer. With a relative `tolerance`, numbers need only be that near to it."""
+    if max(len(gold), len(given)) > LONGEST_ANSWER:
+        return gold == given
+    if same_text(gold, given):
         return True
-    key, given = _without_generality(key), _without_generality(given)
-    keys, givens = _members(key), _members(given)
-    if len(keys) != len(givens):
-        keys, givens = _ungrouped(keys), _ungrouped(givens)
-    if len(keys) == len(givens) == 1:
-        return _same_item(keys[0], givens[0], tolerance)
-    if len(keys) == len(givens):
-        return _same_members(keys, givens, tolerance)
-    if len(keys) == 1 and re.search(r"\bor\b", given) and all(_same_item(key, each, tolerance) for each in givens):
+    gold, given = _without_generality(gold), _without_generality(given)
+    golds, givens = _members(gold), _members(given)
+    if len(golds) != len(givens):
+        if re.fullmatch("[A-J]{2,}", letters := plain_text("".join(golds))):  # Options, as ABD or as A, B, D.
+            return letters == plain_text("".join(givens))
+        golds, givens = _ungrouped(golds), _ungrouped(givens)
+    if len(golds) == len(givens) == 1:
+        return _same_item(golds[0], givens[0], tolerance)
+    if len(golds) == len(givens):
+        return _same_members(golds, givens, tolerance)
+    if len(golds) == 1 and re.search(r"\bor\b", given) and all(_same_item(gold, each, tolerance) for each in givens):
         return True  # Spellings of one value, as in "1/2 or 0.5".
     # Lists of two lengths can still agree: 1 ± 2 is two values, x < 1 or x > 2 is one set, and 1, 2 may be a pair.
-    if re.search(r"\\pm|\\mp|[(\[]", plain_text(key + given)) or _INEQUALITY.search(plain_text(key + given)):
-        return symbolic.equal(_as_latex(plain_text(key)), _as_latex(plain_text(given)))
+    if re.search(r"\\pm|\\mp|[(\[]", plain_text(gold + given)) or _INEQUALITY.search(plain_text(gold + given)):
+        return symbolic.equal(_as_latex(plain_text(gold)), _as_latex(plain_text(given)))
     return False
 
 
-def same_text(key: str, given: str) -> bool:
+def same_text(gold: str, given: str) -> bool:
     """Compare as written, apart from markup, spacing and the case of words."""
-    if key == given:
+    if gold == given:
         return True
-    first, second = _spelling(key), _spelling(given)
+    first, second = _spelling(gold), _spelling(given)
     return bool(first) and first == second
 
 
-def canonical_form(answer: str) -> Hashable:
-    """Return something that answers of one value share, found without the key. It lets answers be counted as votes."""
-    if len(answer) > LONGEST_ANSWER:
-        return answer
-    return tuple(sorted(_canonical_item(member) for member in _members(_without_generality(answer))))
+def group_votes(answers: Sequence[str], tolerance: float | None = None) -> list[int | None]:
+    """Return the number of each answer's group of equal answers, counted from 0. An empty answer is in none.
+
+    The gold answer plays no part, or right answers would pool their votes more easily than wrong ones. An answer must
+    equal every member of its group, both ways round: 50% equals 0.5 and 50, but those two are never one vote.
+    """
+
+    def equal(one: str, other: str) -> bool:
+        return same_answer(one, other, tolerance) and same_answer(other, one, tolerance)
+
+    groups: list[list[str]] = []
+    for answer in filter(None, dict.fromkeys(answers)):
+        group = next((group for group in groups if all(equal(answer, member) for member in group)), None)
+        if group:
+            group.append(answer)
+        else:
+            groups.append([answer])
+    numbers = {answer: number for number, group in enumerate(groups) for answer in group}
+    return [numbers.get(answer) for answer in answers]
 
 
-def _canonical_item(item: str) -> str:
-    exact = _approximate_sides(item)[0] if _APPROXIMATELY.search(item) else item
-    value = read_quantity(_last_side(exact) if _ASSIGNMENT.match(exact) else exact).value
-    if (number := read_number(value)) is not None:
-        return str(number)
-    if _LITERAL.fullmatch(value) or _RANGE.fullmatch(value):
-        return _spelling(value)
-    return symbolic.fingerprint(_as_latex(value)) or _spelling(value)
+def majority_score(votes: Sequence[int | None], verdicts: Sequence[int]) -> float:
+    """Return maj@K (Wang et al., 2023). A tie scores what breaking it at random would on average."""
+    sizes = Counter(vote for vote in votes if vote is not None)
+    most = max(sizes.values(), default=0)
+    return fmean(verdict for vote, verdict in zip(votes, verdicts, strict=True) if sizes[vote] == most) if most else 0.0
 
 
 def _spelling(answer: str) -> str:
@@ -116,46 +139,46 @@ def _ungrouped(items: list[str]) -> list[str]:
     return items[0].split(",") if is_ambiguous else items
 
 
-def _same_members(keys: list[str], givens: list[str], tolerance: float | None) -> bool:
-    """Pair each key with an item of its own, in any order, so that repeats count."""
+def _same_members(golds: list[str], givens: list[str], tolerance: float | None) -> bool:
+    """Pair each gold with an item of its own, in any order, so that repeats count."""
     unpaired = list(givens)
-    for key in keys:
-        nearest_first = sorted(unpaired, key=lambda given: not same_text(key, given))
-        partner = next((given for given in nearest_first if _same_item(key, given, tolerance)), None)
+    for gold in golds:
+        nearest_first = sorted(unpaired, key=lambda given: not same_text(gold, given))
+        partner = next((given for given in nearest_first if _same_item(gold, given, tolerance)), None)
         if partner is None:
             return False
         unpaired.remove(partner)
     return True
 
 
-def _same_item(key: str, given: str, tolerance: float | None) -> bool:
-    if _APPROXIMATELY.search(key) or _APPROXIMATELY.search(given):
+def _same_item(gold: str, given: str, tolerance: float | None) -> bool:
+    if _APPROXIMATELY.search(gold) or _APPROXIMATELY.search(given):
         return any(
-            _same_item(key_side, given_side, tolerance)
-            for key_side in _approximate_sides(key)
+            _same_item(gold_side, given_side, tolerance)
+            for gold_side in _approximate_sides(gold)
             for given_side in _approximate_sides(given)
         )
-    if not _EQUALS.search(key):
+    if not _EQUALS.search(gold):
         given = _last_side(given)
-    elif not _EQUALS.search(given) and _ASSIGNMENT.match(key):
-        key = _last_side(key)
-    elif not _EQUALS.search(given) and _IMPLICIT_EQUATION.fullmatch(key):
+    elif not _EQUALS.search(given) and _ASSIGNMENT.match(gold):
+        gold = _last_side(gold)
+    elif not _EQUALS.search(given) and _IMPLICIT_EQUATION.fullmatch(gold):
         return False  # math-verify would take its right side for the answer.
-    elif _assign_numbers_to_one_name(key, given):
-        key, given = _last_side(key), _last_side(given)
-    expected, found = read_quantity(key), read_quantity(given)
-    if found.measure and not expected.has_unit:  # Beside "5 metres", the key "5 m" is no product.
-        expected = read_quantity(re.sub(r"^([\d.]+) ([a-zA-Z])$", r"\1 \\text{\2}", key))
+    elif _assign_numbers_to_one_name(gold, given):
+        gold, given = _last_side(gold), _last_side(given)
+    expected, found = read_quantity(gold), read_quantity(given)
+    if found.measure and not expected.has_unit:  # Beside "5 metres", the gold answer "5 m" is no product.
+        expected = read_quantity(re.sub(r"^([\d.]+) ([a-zA-Z])$", r"\1 \\text{\2}", gold))
     if expected.unit_conflicts_with(found):
         return False
     return _same_value(expected.value, found.value, tolerance) or _same_share(expected, found, tolerance)
 
 
-def _assign_numbers_to_one_name(key: str, given: str) -> bool:
-    name = _ASSIGNMENT.match(key)
+def _assign_numbers_to_one_name(gold: str, given: str) -> bool:
+    name = _ASSIGNMENT.match(gold)
     if not name or not compact(given).startswith(compact(name[0])):
         return False
-    return _last_side(key) != key and read_number(read_quantity(_last_side(key)).value) is not None
+    return _last_side(gold) != gold and read_number(read_quantity(_last_side(gold)).value) is not None
 
 
 def _approximate_sides(answer: str) -> list[str]:
@@ -178,64 +201,64 @@ def _last_side(answer: str) -> str:
     return side if is_whole and not _INEQUALITY.search(answer) else answer
 
 
-def _same_value(key: str, given: str, tolerance: float | None) -> bool:
-    if not key or not given:
+def _same_value(gold: str, given: str, tolerance: float | None) -> bool:
+    if not gold or not given:
         return False
-    if same_text(key, given) or (key in set("abcde") and given == key.upper()):
+    if same_text(gold, given) or (gold in set("abcde") and given == gold.upper()):
         return True
-    key_number, given_number = read_number(key), read_number(given)
-    if key_number is not None and given_number is not None:
-        return is_near(key_number, given_number, rounding_margin(key), tolerance)
-    key_range, given_range = _RANGE.fullmatch(key), _RANGE.fullmatch(given)
-    if key_range and given_range:
-        return list(map(Fraction, key_range.groups())) == list(map(Fraction, given_range.groups()))
-    if key_range or given_range:
+    gold_number, given_number = read_number(gold), read_number(given)
+    if gold_number is not None and given_number is not None:
+        return is_near(gold_number, given_number, rounding_margin(gold), tolerance)
+    gold_range, given_range = _RANGE.fullmatch(gold), _RANGE.fullmatch(given)
+    if gold_range and given_range:
+        return list(map(Fraction, gold_range.groups())) == list(map(Fraction, given_range.groups()))
+    if gold_range or given_range:
         return False
-    if _LITERAL.fullmatch(key):
-        return same_text(key, given.strip("( )")) or _is_product_of_letters(key, given)
-    if key_number is not None and not re.search(r"[\d\\]", given):
+    if _LITERAL.fullmatch(gold):
+        return same_text(gold, given.strip("( )")) or _is_product_of_letters(gold, given)
+    if gold_number is not None and not re.search(r"[\d\\]", given):
         return False  # Words are no number, and need no child process to tell.
-    if _same_coordinates(key, given, tolerance):
+    if _same_coordinates(gold, given, tolerance):
         return True
-    if _NUMERAL_INDEX.findall(key) != _NUMERAL_INDEX.findall(given):
+    if _NUMERAL_INDEX.findall(gold) != _NUMERAL_INDEX.findall(given):
         return False  # math-verify drops a numeral's base.
-    return symbolic.equal(_as_latex(key), _as_latex(given)) or _is_near_in_value(key, given, tolerance)
+    return symbolic.equal(_as_latex(gold), _as_latex(given)) or _is_near_in_value(gold, given, tolerance)
 
 
-def _is_product_of_letters(key: str, given: str) -> bool:
-    """Let the key `mg` accept `m \\cdot g`. Letters alone could be a word or an order, and are compared as text."""
+def _is_product_of_letters(gold: str, given: str) -> bool:
+    """Let the gold `mg` accept `m \\cdot g`. Letters alone could be a word or an order, and are compared as text."""
     is_formula = re.search(r"\\(?:cdot|times|frac)|[*/^]", given)
-    return bool(is_formula) and key.isalpha() and not _WORD.search(key) and symbolic.equal(key, given)
+    return bool(is_formula) and gold.isalpha() and not _WORD.search(gold) and symbolic.equal(gold, given)
 
 
-def _same_coordinates(key: str, given: str, tolerance: float | None) -> bool:
+def _same_coordinates(gold: str, given: str, tolerance: float | None) -> bool:
     """Compare tuples and intervals place by place, so that units and rounding count as they do elsewhere."""
-    first, second = _BRACKETED.fullmatch(key), _BRACKETED.fullmatch(given)
+    first, second = _BRACKETED.fullmatch(gold), _BRACKETED.fullmatch(given)
     if not first or not second or first.group(1, 3) != second.group(1, 3):
         return False
-    keys, givens = first[2].split(","), second[2].split(",")
-    return len(keys) == len(givens) and all(
-        _same_item(one.strip(), other.strip(), tolerance) for one, other in zip(keys, givens, strict=True)
+    golds, givens = first[2].split(","), second[2].split(",")
+    return len(golds) == len(givens) and all(
+        _same_item(one.strip(), other.strip(), tolerance) for one, other in zip(golds, givens, strict=True)
     )
 
 
-def _is_near_in_value(key: str, given: str, tolerance: float | None) -> bool:
-    margin = rounding_margin(key)
+def _is_near_in_value(gold: str, given: str, tolerance: float | None) -> bool:
+    margin = rounding_margin(gold)
     if not margin and not tolerance:
         return False
-    key_value, given_value = (symbolic.real_value(_as_latex(side)) for side in (key, given))
-    return key_value is not None and given_value is not None and is_near(key_value, given_value, margin, tolerance)
+    gold_value, given_value = (symbolic.real_value(_as_latex(side)) for side in (gold, given))
+    return gold_value is not None and given_value is not None and is_near(gold_value, given_value, margin, tolerance)
 
 
 def _same_share(expected: Quantity, found: Quantity, tolerance: float | None) -> bool:
     """Compare a percentage with a plain share: 50% is 0.5."""
-    key_number, given_number = read_number(expected.value), read_number(found.value)
-    if key_number is None or given_number is None:
+    gold_number, given_number = read_number(expected.value), read_number(found.value)
+    if gold_number is None or given_number is None:
         return False
     if expected.is_percentage and not found.has_unit:
-        return is_near(key_number, given_number * 100, rounding_margin(expected.value), tolerance)
+        return is_near(gold_number, given_number * 100, rounding_margin(expected.value), tolerance)
     if found.is_percentage and not expected.has_unit:
-        return is_near(key_number, given_number / 100, rounding_margin(expected.value), tolerance)
+        return is_near(gold_number, given_number / 100, rounding_margin(expected.value), tolerance)
     return False
 
 

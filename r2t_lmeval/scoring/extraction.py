@@ -1,4 +1,7 @@
-"""Finding the places where a response gives its answer. Every search is linear in the length of the text."""
+"""Finding where a response gives its answer: a box, a statement, or a value in a sentence.
+
+Every search is linear in the length of the text.
+"""
 
 import re
 from collections import deque
@@ -6,19 +9,22 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from r2t_lmeval.scoring.equivalence import LONGEST_ANSWER
+from r2t_lmeval.scoring.notation import list_items
+from r2t_lmeval.scoring.units import changes_a_number, unit_symbol
 
 BOX_INSTRUCTION = "Put your final answer within \\boxed{}."
 READ_CHARACTERS = 1_000_000  # Several times what a budget of 32,768 tokens yields.
 MOST_STATEMENTS = 20
 LONGEST_LINK = 100  # Of the text between two boxes of one answer.
 
-CORRECTION = re.compile(
-    r"(?i)\b(?:no[,.!]|(?:actually|or rather|correction|oops|sorry|I mean|I mis[a-z]+|(?:my|made an?) (?:mistake|error)"
-    r"|(?:that|this|which|I)(?:'s| is| was) (?:wrong|incorrect|not (?:right|correct)|an? (?:mistake|error)))\b)"
-)
+CORRECTION = re.compile(r"(?i)\b(?:no[,.!]|(?:actually|rather|mistake|is wrong)\b)")
+ROUNDING = re.compile(r"(?i)\\approx|≈|\b(?:approximately|about|roughly)\b")
 SENTENCE_END = re.compile(r"(?<![A-Z][a-z])\.\**\s+(?=[A-Z(*])|\N{IDEOGRAPHIC FULL STOP}")  # Not that of "St. Louis".
 
 _BOX_START = re.compile(r"\\(?:boxed|fbox)\s*+\{")
+_BOX_WITHOUT_BRACES = re.compile(r"\\boxed +(-?\d+(?:\.\d+)?|[A-Z])(?=[.,]?(?:[$\s]|\\[)\]]|$))")
+# Only between bare integers: "or 50%" and "or 2 hours" restate a box.
+_CLOSING_HEDGE = re.compile(r"(\\boxed\{-?\d+\}[^\w\n]{0,8}or(?: maybe)? )(?:[$*]|\\\()*+(-?\d++)[\s$*\\).]*+$")
 _BRACE = re.compile(rf"(?P<box>{_BOX_START.pattern})|\\[\\{{}}]|[{{}}]")
 _TAG = re.compile(r"(?i)<(/?)(?:final[ _])?answer>|<\|(?:begin|(end))_of_box\|>|\[(/?)answer\]")
 _SUBJECT = (
@@ -43,16 +49,31 @@ _CONCLUSION = re.compile(
     r"(?i)\b(?:so|thus|therefore|hence|then|answer|finally|gives?|giving|yields?|get|which|wait|sum|total|product"
     r"|we|but|correct)\b|\\(?:implies|Rightarrow|to|therefore)\b"
 )
-_ALTERNATIVE = re.compile(
-    r"(?i)(?:或|\b(?:or|vs|alternatively|(?:could|might|may) (?:also )?be|maybe|possibly|perhaps|otherwise)\b)"
-    r"(?:\W*+\w++){0,6}\W*+$"
-)
-_CLOSING_ALTERNATIVE = re.compile(
-    r"\}(?:[\s$*,(]|\\[)\]])*+or(?: maybe| perhaps| possibly)? (?:[$*]|\\\()*+(-?\d++)(?:[\s$*).]|\\\))*+"
-)
+_ALTERNATIVE = re.compile(r"(?i)\b(?:or|alternatively|maybe|otherwise)\b(?:\W*+\w++){0,6}\W*+$")
 _JOINER = re.compile(r"\band\b|[,;和]")
 _BETWEEN_DISPLAYS = re.compile(r"(?:[\s$*&/-]|\\[\\()\[\],; ]|\\q?quad|\b[a-zA-Z](?:_\{?\d\}?)? ?=)*+")
-_ROUNDING = re.compile(r"(?i)\\approx|≈|\b(?:approximately|about|roughly)\b")
+
+# What ends a run of mathematics: a word, a line, a tag, or punctuation that no formula holds.
+_BREAK = re.compile(
+    r"\\(?:text|textbf|mathrm|mbox)\{[^{}\d]*\}(?:\^\{?-?\d\}?)?|\\(?:implies|Rightarrow|therefore)\b"
+    r"|(?<![\\\w{^])(?!(?:sqrt|pi|sin|cos|tan|log|ln|exp)\b)(?:[^\W\d_]{2,}(?:'\w+)?(?:\^\{?\d\}?)?|[aI](?= [a-z\d]))"
+    r"|[^\x00-\u2dff]+|\n|[.:;?](?=[\s*]|$)|(?<=[a-z*]):|<[/|]?[a-z_|]{2,}>|<<[^<>]*>>|[|\"→⇒]"
+)
+_NUMERAL = re.compile(r"(?<![\d^_])(?<![\^_]\{)\d")  # Not an exponent or an index.
+_MATHEMATICS = re.compile(r"\d|\\[a-zA-Z(]|[a-zA-Z]\$|\$[a-zA-Z]|[=^√π]")
+_JOINED_VALUES = re.compile(r"(?i)[ ,]*(?:\\text\{)? ?(?:or|and|to)(?: maybe| perhaps| possibly)? ?\}? *")
+_QUALIFIER = re.compile(
+    r"(?i)(?:\bnot|n't(?: be)?|\bcannot be|\b(?:more|less|greater|fewer) than|\b(?:root|power) of|\bminus|\bnegative"
+    r"|\d (?:times|plus|over|out of|divided by|choose)) *$"
+)
+_INLINE_FORMULA = re.compile(r"\$[^$\n]++\$(?!\d)|\\\((?:(?!\\[()]).)++\\\)")
+_NEXT_WORD = re.compile(r"[ $*]*(?:\\[), ])*(?:\\text\{ ?)?([a-zA-Z]+)(?![/^a-zA-Z])")
+_SCALE = re.compile(r"dozen|hundred|thousand|[a-z]+illion|squared|cubed|factorial|percent")
+_BOLD = re.compile(r"\*\*([^*\n]+)\*\*|\\(?:textbf|mathbf)\{[^{}]*\}")
+_AFTER_IS = re.compile(r"\b(?:is|are|was|be|equals|get)\W*$")
+_CIRCUMSTANCE = re.compile(r"(?i)\b(?:in|within|after|over|during|for|per|among|out of|with)(?: the| all| these)?\W*$")
+_PLAIN_NUMBER = re.compile(r"\d+(?:[.,]\d+)*")
+_EDGE = " \t\r*#,`"
 
 
 class Statement(NamedTuple):
@@ -67,8 +88,14 @@ class Statement(NamedTuple):
 
 
 def ending(response: str) -> str:
-    """Return the part of a response that is graded."""
-    return response[-READ_CHARACTERS:]
+    """Return the part of a response that is graded. It is empty if a box was cut off while replacing an earlier one."""
+    response = _BOX_WITHOUT_BRACES.sub(r"\\boxed{\1}", response[-READ_CHARACTERS:])
+    response = _CLOSING_HEDGE.sub(r"\1\\boxed{\2}", response)
+    before, _, last = response.rpartition("\\boxed{")
+    is_cut_off = last.count("}") <= last.count("{") and "\n\n" not in last.rstrip()
+    earlier = boxes(before) if is_cut_off else []
+    is_repeat = earlier and last.strip() and earlier[-1].text.strip().startswith(last.strip())
+    return "" if earlier and not is_repeat else response
 
 
 def boxes(response: str) -> list[Statement]:
@@ -105,25 +132,14 @@ def final_boxes(response: str, *, several: bool = False) -> list[Statement]:
     return group
 
 
-def unboxed_alternative(response: str, box: Statement) -> list[Statement]:
-    """Return the 3 of a closing "\\boxed{8}, or 3". Only bare integers count: "or 50%" or "or 2 hours" restates."""
-    found = _CLOSING_ALTERNATIVE.fullmatch(response, box.end)
-    return [Statement(found.start(1), found[1])] if found and re.fullmatch(r"-?\d+", box.text.strip()) else []
-
-
 def text_between(response: str, box: Statement, next_box: Statement) -> str:
     return response[box.end + 1 : next_box.start].rpartition("\\")[0]
-
-
-def announces_rounding(link: str) -> bool:
-    """Tell whether the text between two boxes presents the second as the first one rounded."""
-    return bool(_ROUNDING.search(link))
 
 
 def _joins_boxes(link: str) -> bool:
     if len(link) > LONGEST_LINK:
         return False
-    if _ALTERNATIVE.search(link) or announces_rounding(link):
+    if _ALTERNATIVE.search(link) or ROUNDING.search(link):
         return not re.search(r"(?i)\b(?:so|thus|therefore|hence|final)\b", link)
     if _CONCLUSION.search(link) or SENTENCE_END.search(link) or re.search(r"[+^]|\\(?:cdot|times)", link):
         return False
@@ -142,6 +158,12 @@ def stated_answers(response: str) -> list[Statement]:
             line = _TAG.split(rest[skipped:].partition("\n")[0])[0]
             found.append(Statement(phrase.end() + skipped, line))
     return sorted((statement for statement in found if statement.text.strip()), reverse=True)
+
+
+def is_called_final(response: str, statement: Statement) -> bool:
+    """Tell whether the words "Final answer" introduce a statement. No other statement replaces a box."""
+    before = response[max(0, statement.start - 40) : statement.start]
+    return bool(re.search(r"(?i)final\W*(?:the )?answer\W*(?:is\W*)?$", before))
 
 
 def _tagged_answers(response: str) -> list[Statement]:
@@ -172,3 +194,89 @@ def last_line(response: str) -> Statement:
     text = response.rstrip().removesuffix("\\]").rstrip("`$ \t\r\n")
     start = text.rfind("\n") + 1
     return Statement(start, text[start:].strip())
+
+
+def opening_value(sentence: str, *, numeric: bool) -> str:
+    """Return the value with which a sentence starts, if it does."""
+    spans = _value_spans(sentence, numeric)
+    if not spans or re.search(r"[^\W\d]", re.sub("approximately|about|roughly|exactly", "", sentence[: spans[0][0]])):
+        return ""
+    return _value(sentence, *spans[0], numeric)
+
+
+def closing_value(text: str, question: str, *, numeric: bool) -> str:
+    """Return the answer among the values of the last sentence that has any. Unless `numeric`, any mathematics is one.
+
+    A value is taken whole: the 5 of 3\\sqrt{5}, or of "4 or 5", never stands alone. In "she packs 96 jars in 4 hours",
+    it is the one in bold, else one that the `question` did not give, else one that is no circumstance, else the last.
+    """
+    if numeric and (last_digit := re.search(r"\d", text[::-1])):
+        text = text[: len(text) - last_digit.start() + 40]
+    text = text[-LONGEST_ANSWER:]
+    spans = _value_spans(text, numeric)
+    if not spans:
+        return ""
+    earlier = text[: spans[-1][0] + 1]
+    sentence_start = max([earlier.rfind("\n"), *(found.start() for found in SENTENCE_END.finditer(earlier))])
+    bold = [
+        found for found in _BOLD.finditer(text) if ":" not in text[found.end() - 3 : found.end() + 1]
+    ]  # No heading.
+    given = set(_PLAIN_NUMBER.findall(question))
+
+    def rank(span: tuple[int, int]) -> tuple[bool, bool, bool, int]:
+        start, end = span
+        before, numbers = text[:start][-20:], _PLAIN_NUMBER.findall(text, start, end)
+        is_bold = any(_NUMERAL.search(text, max(start, found.start()), min(end, found.end())) for found in bold)
+        is_result = "=" in text[start:end] or bool(_AFTER_IS.search(before))
+        is_given = bool(numbers) and given.issuperset(numbers)
+        return is_bold, is_result or not is_given, is_result or not _CIRCUMSTANCE.search(before), start
+
+    return _value(text, *max((span for span in spans if span[0] >= sentence_start), key=rank), numeric)
+
+
+def _value_spans(text: str, numeric: bool) -> list[tuple[int, int]]:
+    """Return where the values are. Those that are joined by "and", "or" or "to" make one."""
+    formulas = [range(*found.span()) for found in _INLINE_FORMULA.finditer(text)]
+    edges = [0]
+    for found in _BREAK.finditer(text):
+        is_product = re.fullmatch("(?!or|and)[a-zA-Z]{2,3}", found[0]) and any(
+            found.start() in each for each in formulas
+        )
+        if not is_product:
+            edges += found.span()
+    edges.append(len(text))
+    spans: list[tuple[int, int]] = []
+    for start, end in zip(edges[::2], edges[1::2], strict=True):
+        if (_NUMERAL if numeric else _MATHEMATICS).search(text, start, end):
+            if spans and _JOINED_VALUES.fullmatch(text, spans[-1][1], start):
+                start = spans.pop()[0]
+            spans.append((start, end))
+    return spans
+
+
+def _value(text: str, start: int, end: int, numeric: bool) -> str:
+    value = _without_stray_marks(text[start:end])
+    items = list_items(value)
+    name, equals, _ = items[-1].partition("=")
+    if numeric and equals and not any(item.startswith(name) for item in items[:-1]):
+        value = items[-1]  # The end of "m = 2, n = 3 and m + n = 5", but not of "x = 2 or x = 3".
+    if "=" not in value and (qualifier := _QUALIFIER.search(text[:start].rstrip(_EDGE)[-40:])):
+        return f"{qualifier[0]} {value}"
+    following = _NEXT_WORD.match(text, end)
+    word = following[1] if following and not text[start:end].rstrip().endswith((",", "(")) else ""
+    is_unit = unit_symbol(word) and word != "in" and not changes_a_number(word)
+    if is_unit or _SCALE.fullmatch(word):
+        return f"{value} \\text{{{word}}}"
+    return re.sub(r"^([\d.,]+) ([a-zA-Z])(?:\^\{?\d\}?)?$", r"\1", value)  # In a sentence, 12 m is twelve metres.
+
+
+def _without_stray_marks(piece: str) -> str:
+    """Drop the sentence's own punctuation, and the brackets whose partners lie outside the piece."""
+    value = re.sub(r"\\[()\[\]]|\\?\$|\*\*(?![\w(])|(?<![\w)])\*\*", "", piece).strip(_EDGE)
+    value = re.sub(r"^(?:[-=] |[)\]}], )|(?<=\d)[-/]$| -$|\\[,;]?$", "", value).strip(_EDGE)
+    surplus = sum(map(value.count, "([{")) - sum(map(value.count, ")]}"))
+    if surplus > 0:
+        value = value[:-1] if value.endswith(tuple("([{")) else re.sub(r"^[(\[{]", "", value)
+    elif surplus < 0:
+        value = value[:-1] if value.endswith(tuple(")]}")) else re.sub(r"^[)\]}]", "", value)
+    return value.strip(_EDGE)

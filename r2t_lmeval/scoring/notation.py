@@ -1,9 +1,12 @@
-"""Bringing a short answer to one spelling, without the markup that does not change what it says."""
+"""Bringing a short answer to one spelling, without markup that does not change what it says, and reading numbers."""
 
 import re
 import unicodedata
+from decimal import Decimal
 from fractions import Fraction
 from functools import lru_cache
+
+from r2t_lmeval.problems import SPACING
 
 _FULL_WIDTH = {chr(code + 0xFEE0): chr(code) for code in range(ord("!"), ord("~"))}
 _SYMBOLS = str.maketrans(
@@ -31,6 +34,7 @@ _SYMBOLS = str.maketrans(
         "\N{MATHEMATICAL LEFT ANGLE BRACKET}": "(",
         "\N{MATHEMATICAL RIGHT ANGLE BRACKET}": ")",
         "\N{RIGHT SINGLE QUOTATION MARK}": "'",
+        "\N{PRIME}": "'",
         "\N{IDEOGRAPHIC FULL STOP}": ".",
         "\N{FULLWIDTH COMMA}": ", ",
         "~": " ",
@@ -44,7 +48,7 @@ _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
         (r"(?<!\\)\\! *", ""),  # With its space, since the 45,\! 210 of LaTeX is one number.
-        (rf"(?<!\\)\\[()\[\]]|\\?\$|[€£`]|\\(?:{_SWITCHES})(?![a-zA-Z])", ""),
+        (rf"(?<!\\)\\[()\[\]]|\\?\$|[€£`]|\\(?:left|right)\.|\\(?:{_SWITCHES})(?![a-zA-Z])", ""),
         (r"\\(?:textcolor|colorbox|color) ?(?:\[\w+\])?\{[^{}]*\} ?(?=\{)", r"\\emph"),
         (r"\\(?:color|hspace\*?) ?\{[^{}]*\}|\{\}(?=\^)|(?<=\\\\)\[\d[\w.]*\]", ""),
         (r"(?<!\\)\\[,;: ]|\\q?quad", " "),
@@ -62,6 +66,10 @@ _REWRITES = [
         (r"^<([^<>]*,[^<>]*)>$", r"(\1)"),
         (r"^([(\[][^()\[\]]*,[^()\[\]]*[)\]])\^\{?(?:T|\\top)\}?$", r"\1"),  # A column, written on one line.
         (r"\\varnothing|∅", r"\\emptyset"),
+        (r"\\var(?=epsilon|phi|theta|rho)", r"\\"),
+        (r"_([a-zA-Z\d])(?![a-zA-Z\d])", r"_{\1}"),
+        (r"\^ ?\\prime|\^\{ ?\\prime ?\}", "'"),
+        (r"\^\{ ?\\prime ?\\prime ?\}", "''"),
         # Mathematics as a programmer types it.
         (r"(?<=[\w)])(?:\*\*| \*\* )(?=[\w(-])", "^"),
         (r"\^(-\d+)", r"^{\1}"),
@@ -87,6 +95,12 @@ _LIST_TOKEN = re.compile(
     rf"(?P<separator>(?:[,;] ?)?{_JOINING_WORD}|[,;])|(?P<opening>[(\[{{])|(?P<closing>[)\]}}])"
     r"|(?<![\d.])(?<!\d,)[1-9]\d{0,2}(?:,\d{3})+(?!,?\d)"  # The commas of 1,000,000 separate nothing.
 )
+
+FEWEST_ROUNDED_DIGITS = 3
+FLOAT_DIGITS = 15  # A spreadsheet's or a float's further digits are noise.
+
+_RECURRING = re.compile(r"(?P<sign>-?)(?P<whole>\d*\.)(?P<fixed>\d*)\\(?:overline|bar)\{(?P<period>\d+)\}", re.ASCII)
+_POWER_OF_TEN = re.compile(r"(?<=\d)(?:\\times|\\cdot|\*|x)10\^(?:\{([-+]?\d{1,3})\}|(\d{1,3}))$")
 
 
 @lru_cache(maxsize=4096)
@@ -124,7 +138,7 @@ def exact_number(value: str) -> Fraction | None:
 
 def compact(value: str) -> str:
     """Drop spaces, except between digits: the list 1 2 is not 12."""
-    return re.sub(r"(?<!\d) | (?!\d)", "", value)
+    return SPACING.sub("", value)
 
 
 def list_items(answer: str) -> list[str]:
@@ -140,3 +154,38 @@ def list_items(answer: str) -> list[str]:
             start = token.end()
     items.append(text[start:].strip())
     return [item for item in items if item] or [""]
+
+
+def read_number(value: str) -> Fraction | None:
+    """Return the value of an integer, a fraction of integers, or a decimal, which may recur or have a power of ten."""
+    if recurring := _RECURRING.fullmatch(value):
+        start = Fraction(recurring["whole"] + recurring["fixed"] + "0")
+        tail = Fraction(int(recurring["period"]), (10 ** len(recurring["period"]) - 1) * 10 ** len(recurring["fixed"]))
+        return -(start + tail) if recurring["sign"] else start + tail
+    number = exact_number(value)
+    return exact_number(_with_e_notation(value)) if number is None else number
+
+
+def rounding_margin(gold: str) -> Fraction:
+    """Return half a unit of the last digit of a decimal that may have been rounded, and 0 for any other gold answer."""
+    text = _with_e_notation(gold).replace(",", "").replace(" ", "")
+    if not re.search(r"\.\d", text) or exact_number(text) is None:
+        return Fraction(0)
+    _, digits, exponent = Decimal(text).as_tuple()
+    if len(digits) < FEWEST_ROUNDED_DIGITS:
+        return Fraction(0)
+    if len(digits) > FLOAT_DIGITS:
+        return Fraction(10) ** (int(exponent) + len(digits) - FLOAT_DIGITS) / 2
+    return Fraction(10) ** int(exponent) / 2
+
+
+def is_near(gold: Fraction, given: Fraction, margin: Fraction, tolerance: float | None) -> bool:
+    """Tell whether `given` is within a relative `tolerance` of the gold or, with none, rounds to it (half up)."""
+    if tolerance is not None:
+        return abs(given - gold) <= Fraction(str(tolerance)) * abs(gold)
+    excess = given - gold if gold > 0 else gold - given
+    return given == gold or -margin <= excess < margin
+
+
+def _with_e_notation(value: str) -> str:
+    return _POWER_OF_TEN.sub(r"e\1\2", compact(value))

@@ -89,17 +89,11 @@ def _call(operation: str, *expressions: str) -> object:
     return _worker_of(os.getpid()).call(operation, expressions)
 
 
-def equal(key: str, given: str) -> bool:
-    return bool(_call("equal", key, given))
+def equal(gold: str, given: str) -> bool:
+    return bool(_call("equal", gold, given))
 
 
 def real_value(expression: str) -> Fraction | None:
     """Return the value of a constant, real expression: exactly if it is rational, and else to 30 digits."""
     value = _call("real_value", expression)
     return Fraction(value) if isinstance(value, str) else None
-
-
-def fingerprint(expression: str) -> str | None:
-    """Return text that equal expressions share, or None if the expression cannot be read."""
-    text = _call("fingerprint", expression)
-    return text if isinstance(text, str) else None

@@ -23,8 +23,15 @@ MEMORY_LIMIT = 2 << 30
 DIGITS = 30
 MOST_BITS = 3000  # Of a number that is sent back as text.
 
-# The parser reads both gammas as Euler's constant, and the current I as the imaginary unit. Commands are skipped.
-TAKEN_FOR_CONSTANTS = re.compile(r"\\([gG]amma)(?![_(])|\\[a-zA-Z]+|(I)(?!_)")
+SYMBOL = r"(?:\\[a-zA-Z]++|[a-zA-Z])(?:_\{\w+\})?"
+DIFFERENTIAL = r"\{ ?(?:d|\\partial)(?:\^\{?\d\}?)? ?" + SYMBOL + r"(?:\^\{?\d\}?)?\}"
+BAR = r" ?(?:\||\\r?vert|\\mid) ?_"
+# What must be a variable of its own. The parser drops primes and what follows an evaluation bar, takes dy/dx for 0,
+# both gammas for Euler's constant, and the current I for the imaginary unit. Other commands are skipped.
+MISREAD = re.compile(
+    rf"((?:\\frac{DIFFERENTIAL * 2}|{SYMBOL}(?:'+(?:_\{{\w+\}})?|(?={BAR})))(?:{BAR}\{{[^{{}}]*\}})?"
+    r"|\\[gG]amma(?![_(])|I(?!_))|\\[a-zA-Z]+"
+)
 
 Parsed: TypeAlias = sympy.Basic | sympy.MatrixBase
 
@@ -43,12 +50,15 @@ def parse(text: str) -> Parsed:
     # Only now, so that it binds `read_numeral`.
     from latex2sympy2_extended.latex2sympy2 import ConversionConfig, NormalizationConfig, latex2sympy
 
+    text = MISREAD.sub(as_variable, text)
+    if re.search(rf"[)}}\]]'|{BAR}", text):
+        raise ValueError("A prime or an evaluation bar would be dropped.")
     # Its own removal of units would turn the product 2m into 2.
     normalization = NormalizationConfig(
         basic_latex=True, units=False, malformed_operators=True, nits=False, boxed="none", equations=False
     )
     parsed = latex2sympy(
-        TAKEN_FOR_CONSTANTS.sub(as_variable, text),
+        text,
         is_real=True,
         normalization_config=normalization,
         conversion_config=ConversionConfig(lowercase_symbols=False),
@@ -57,8 +67,8 @@ def parse(text: str) -> Parsed:
 
 
 def as_variable(found: re.Match[str]) -> str:
-    name = found[1] or found[2]
-    return f"\\variable{{{name}}}" if name else found[0]
+    name = re.sub("[{} ]", "", found[1] or "")
+    return f"\\variable{{v{name.encode().hex()}}}" if name else found[0]
 
 
 def with_imaginary_unit(parsed: Parsed) -> Parsed:
@@ -70,10 +80,14 @@ def with_imaginary_unit(parsed: Parsed) -> Parsed:
     return parsed.subs(letters[0], sympy.I)
 
 
-def equal(key: str, given: str) -> bool:
+def equal(gold: str, given: str) -> bool:
     import math_verify
 
-    expected, found = parse(key), parse(given)
+    expected, found = parse(gold), parse(given)
+    if any(isinstance(side, sympy.Eq) and is_matrix(side.rhs) for side in (expected, found)):
+        if len({str(side.lhs) for side in (expected, found) if isinstance(side, sympy.Eq)}) > 1:
+            return False
+        expected, found = (side.rhs if isinstance(side, sympy.Eq) else side for side in (expected, found))
     if isinstance(expected, Relational) and isinstance(found, Relational) and is_multiple(expected, found):
         return True
     if is_matrix(expected) or is_matrix(found):
@@ -81,7 +95,7 @@ def equal(key: str, given: str) -> bool:
     elif is_inequality(expected) or is_inequality(found):
         with suppress(NotImplementedError):  # Several variables.
             if not (is_inequality(expected) and is_inequality(found)) or expected.free_symbols == found.free_symbols:
-                expected, found = solution_set(expected, key), solution_set(found, given)
+                expected, found = solution_set(expected, gold), solution_set(found, given)
     if isinstance(expected, sympy.Expr) and isinstance(found, sympy.Expr):
         if expected.is_Symbol or found.is_Symbol:  # math-verify would compare the names, in lower case.
             return bool(sympy.simplify(expected - found) == 0)
@@ -130,7 +144,7 @@ def coordinates(parsed: Parsed) -> Parsed:
         return sympy.Tuple(parsed.start, parsed.end)
     if not is_matrix(parsed):
         return parsed
-    matrix = parsed.doit()
+    matrix = sympy.Matrix(parsed)  # Multiplies a common factor out.
     return sympy.Tuple(*matrix) if 1 in matrix.shape else matrix
 
 
@@ -193,23 +207,14 @@ def real_value(text: str) -> str | None:
     return str(value)
 
 
-def fingerprint(text: str) -> str:
-    parsed = parse(text)
-    if is_inequality(parsed) and len(parsed.free_symbols) == 1:
-        parsed = solution_set(parsed, text)
-    return describe(parsed.doit())
-
-
 def describe(parsed: Parsed) -> str:
     """Write out the structure, with each expression replaced by its value at one point."""
-    if isinstance(parsed, sympy.MatrixBase):
-        return f"Matrix{parsed.shape}{[describe(entry) for entry in parsed]}"
     if isinstance(parsed, sympy.Expr):
         return str(parsed if parsed.is_Rational else sample(parsed).evalf(12))
     return f"{type(parsed).__name__}{[describe(part) for part in parsed.args]}"
 
 
-OPERATIONS: dict[str, Callable[..., object]] = {"equal": equal, "real_value": real_value, "fingerprint": fingerprint}
+OPERATIONS: dict[str, Callable[..., object]] = {"equal": equal, "real_value": real_value}
 
 
 def serve() -> None:

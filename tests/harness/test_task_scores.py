@@ -15,11 +15,13 @@ from lm_eval.tasks import TaskManager
 from lm_eval.utils import make_table
 
 from r2t_lmeval import R2TError
-from r2t_lmeval.harness import grader_identity
-from r2t_lmeval.scoring.votes import majority_score
+from r2t_lmeval.harness import task
+from r2t_lmeval.scoring.equivalence import group_votes, majority_score
 
 pytestmark = pytest.mark.usefixtures("quick_harness")
-MISGRADED = [json.loads(line) for line in (tiny.FIXTURES / "misgraded.jsonl").read_bytes().splitlines()]
+MISGRADED = [
+    json.loads(line) for path in tiny.FIXTURES.glob("misgraded*.jsonl") for line in path.read_bytes().splitlines()
+]
 
 
 class Replay(LM):
@@ -72,6 +74,7 @@ def test_repeats_give_pass_and_majority_and_each_sample_logs_what_was_extracted(
     assert results["higher_is_better"]["r2t_custom"]["maj@5"]
     generations = results["samples"]["r2t_custom"][0]["generations"]
     assert [generation["extracted"] for generation in generations] == ["7", "0.5", r"$\frac12$.", "9", ""]
+    assert [generation["vote"] for generation in generations] == [0, 1, 1, 2, None]
 
 
 def test_one_sample_gives_neither():
@@ -89,11 +92,14 @@ def test_one_sample_gives_neither():
         ([r"\sqrt{8}", r"2\sqrt2", "x = 3", r"3\text{ cm}", "5"], [1, 1, 0, 0, 0], 0.5),
         ([r"\frac{\sqrt4}{4}", "0.5", "2, 3"], [1, 1, 0], 1),
         (["2, 3", "3, 2", "(2, 3)"], [0, 0, 1], 0),
+        (["x=1, y=2", "x=2, y=1", "x=3, y=3"], [1, 0, 0], 1 / 3),
+        (["0.5", r"50\%", "7"], [1, 1, 0], 1),
+        ([r"50\%", "0.5", "50", "7", "7"], [1, 1, 0, 0, 0], 0.5),
         (["2.831", "2.832", "5", "5"], [1, 1, 0, 0], 0),
     ],
 )
 def test_votes_are_counted_by_value_and_without_the_key(answers, verdicts, score):
-    assert majority_score(answers, verdicts) == score
+    assert majority_score(group_votes(answers), verdicts) == score
 
 
 @settings(derandomize=True, deadline=None, max_examples=40, database=None)
@@ -101,7 +107,7 @@ def test_votes_are_counted_by_value_and_without_the_key(answers, verdicts, score
 def test_a_tie_scores_the_mean_over_every_order_of_breaking_it(answers):
     winners = [Counter(order).most_common(1)[0][0] for order in itertools.permutations(answers)]
     verdicts = [int(answer == "1") for answer in answers]
-    assert majority_score(answers, verdicts) == pytest.approx(fmean(winner == "1" for winner in winners))
+    assert majority_score(group_votes(answers), verdicts) == pytest.approx(fmean(winner == "1" for winner in winners))
 
 
 def test_repeated_problems_count_once_and_the_results_say_what_was_loaded(tmp_path):
@@ -116,6 +122,14 @@ def test_repeated_problems_count_once_and_the_results_say_what_was_loaded(tmp_pa
     assert load().config.metadata["data"]["digest"] != clean["data"]["digest"]
 
 
+def test_rows_that_were_left_out_are_counted_in_the_results_label(tmp_path):
+    problems = write_problems(tmp_path / "p.jsonl", [("a", "1"), ("b", ""), ("c", "3")])
+    results = tiny.evaluate(Replay(["1"]), metadata={"problems": problems})
+    assert "r2t_custom (1 of 3 rows left out)" in make_table(results)
+    assert results["configs"]["r2t_custom"]["metadata"]["left_out_rows"] == 1
+    assert results["results"]["r2t_custom"]["acc,none"] == 0.5
+
+
 def test_a_partial_copy_of_a_benchmark_is_labelled_in_the_results(made_up_data):
     results = tiny.evaluate(Replay(["7"]), ["r2t_aime25"])
     assert "r2t_aime25 (2 problems, not the published 30)" in make_table(results)
@@ -125,7 +139,7 @@ def test_a_partial_copy_of_a_benchmark_is_labelled_in_the_results(made_up_data):
 
 def test_a_tolerance_reaches_the_grader_and_its_identity():
     strict, tolerant = load(), load(tolerance=0.05)
-    assert [task.process_results({"answer": "100"}, ["103"])["acc"] for task in (strict, tolerant)] == [0, 1]
+    assert [each.process_results({"answer": "100"}, ["103"])["acc"] for each in (strict, tolerant)] == [0, 1]
     assert strict.scoring_identity() != tolerant.scoring_identity()
 
 
@@ -133,15 +147,15 @@ def test_the_identity_follows_the_graders_code_and_libraries(tmp_path, monkeypat
     def identity():
         return load().scoring_identity()
 
-    monkeypatch.setattr(grader_identity, "_code_digest", grader_identity._code_digest.__wrapped__)
+    monkeypatch.setattr(task, "_code_digest", task._code_digest.__wrapped__)
     identities = [identity()]
-    copy = shutil.copytree(grader_identity.PACKAGE, tmp_path / "copy", ignore=shutil.ignore_patterns("demo", "*.pyc"))
-    monkeypatch.setattr(grader_identity, "PACKAGE", copy)
+    copy = shutil.copytree(task.PACKAGE, tmp_path / "copy", ignore=shutil.ignore_patterns("demo", "*.pyc"))
+    monkeypatch.setattr(task, "PACKAGE", copy)
     assert identity() == identities[0]
-    for name in ("scoring/units.py", "harness/answers.py", "harness/task.py", "method/delimiters.py"):
+    for name in ("scoring/units.py", "harness/answers.py", "harness/task.py", "engines/delimiters.py"):
         (copy / name).write_text((copy / name).read_text() + "CHANGED = True\n")
         identities.append(identity())
-    monkeypatch.setattr(grader_identity, "version", lambda library: "99")
+    monkeypatch.setattr(task, "version", lambda library: "99")
     identities.append(identity())
     assert len(set(identities)) == len(identities)
 

@@ -2,6 +2,7 @@ import csv
 import gzip
 import json
 import re
+import shutil
 from collections import Counter
 from types import SimpleNamespace
 
@@ -12,12 +13,12 @@ import pytest
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, LocalEntryNotFoundError
 
 from r2t_lmeval.errors import R2TError
-from r2t_lmeval.scoring import bigcodebench, executor
-from r2t_lmeval.scoring.benchmarks import get_benchmark
+from r2t_lmeval.scoring import executor
+from r2t_lmeval.scoring.benchmarks import CODE_COLUMNS, get_benchmark
 
 GPQA_HEADER = ["Pre-Revision Question", "Question", "Correct Answer", *(f"Incorrect Answer {n}" for n in "123")]
 AIME_ROW = {"problem_idx": 1, "problem": "Find {x}.", "answer": 70}
-TASK = dict.fromkeys(bigcodebench.COLUMNS, "text")
+TASK = dict.fromkeys(CODE_COLUMNS, "text")
 
 
 @pytest.fixture
@@ -243,7 +244,7 @@ def hub_set(tmp_path, monkeypatch):
     load = datasets.load_dataset
 
     def load_from_folder(name, config, split, revision):
-        assert (name, revision) in [("me/sums", None), ("me/sums", "v2")]
+        assert (name, revision) == ("me/sums", None)
         return load(str(repository), config, split=split, cache_dir=str(tmp_path / "cache"))
 
     monkeypatch.setattr(datasets, "load_dataset", load_from_folder)
@@ -251,7 +252,7 @@ def hub_set(tmp_path, monkeypatch):
 
 
 def test_a_hub_data_set_is_read_by_config_and_split(hub_set):
-    problems = get_benchmark("custom", "hf://me/sums@v2", {"config": "main", "split": "test"}).load()
+    problems = get_benchmark("custom", "hf://me/sums", {"config": "main", "split": "test"}).load()
     assert [(problem["problem"], problem["answer"]) for problem in problems] == [("main test?", "13")]
     assert problems.record()["source"] == "hf://me/sums (config main, split test)"
     assert get_benchmark("custom", "hf://me/sums", {"config": "extra"}).load()[0]["problem"] == "extra train?"
@@ -269,3 +270,32 @@ def test_a_hub_data_set_is_read_by_config_and_split(hub_set):
 def test_a_config_or_split_is_never_guessed(hub_set, name, metadata, message):
     with pytest.raises(R2TError, match=message):
         get_benchmark("custom", name, metadata)
+
+
+def test_offline_a_revision_is_never_replaced_by_the_one_cached_last(tmp_path, monkeypatch):
+    old, new = "a" * 40, "b" * 40
+    (tmp_path / "sums").mkdir()
+    (tmp_path / "sums/train.jsonl").write_text(json.dumps({"question": "new?", "answer": "1"}))
+    built = datasets.load_dataset_builder(str(tmp_path / "sums"), cache_dir=str(tmp_path / "built"))
+    built.download_and_prepare()
+    shutil.copytree(built.cache_dir, tmp_path / "cache/me___sums/default/0.0.0" / new)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert get_benchmark("custom", f"hf://me/sums@{new}").load().record()["revision"] == new
+    with pytest.raises(R2TError, match=f"cached last is of the revision {new}"):
+        get_benchmark("custom", f"hf://me/sums@{old}")
+    with pytest.raises(R2TError, match="give the commit in place of v1"):
+        get_benchmark("custom", "hf://me/sums@v1")
+    monkeypatch.setattr(huggingface_hub, "dataset_info", lambda name, revision: SimpleNamespace(sha=new))
+    assert get_benchmark("custom", "hf://me/sums@v2").load()[0]["problem"] == "new?"
+
+
+def test_a_rate_limit_is_not_called_a_connection_fault(hub):
+    limited = HfHubHTTPError.__new__(HfHubHTTPError)
+    limited.response = SimpleNamespace(status_code=429)
+    hub["MathArena/aime_2025", "train"] = error = ConnectionError("Couldn't reach the Hub")
+    error.__cause__ = limited
+    with pytest.raises(R2TError, match=r"rate limit.*HF_TOKEN") as raised:
+        get_benchmark("aime25").load()
+    assert "connection" not in str(raised.value)

@@ -10,9 +10,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from r2t_lmeval.errors import R2TError
-from r2t_lmeval.scoring import aime, custom, gpqa, mathvision, symbolic
-from r2t_lmeval.scoring.choices import chosen_letter, option_letters
-from r2t_lmeval.scoring.equivalence import canonical_form, same_answer
+from r2t_lmeval.scoring import symbolic
+from r2t_lmeval.scoring.benchmarks import get_benchmark
+from r2t_lmeval.scoring.equivalence import group_votes, same_answer
+from r2t_lmeval.scoring.grading import Grader, chosen_letter, option_letters
+
+aime, gpqa, mathvision = (get_benchmark(name).grade for name in ("aime25", "gpqa_diamond", "mathvision"))
+custom = Grader()
 
 seeded = settings(derandomize=True, deadline=None, max_examples=100, database=None)
 
@@ -30,13 +34,13 @@ def labelled(path, verdict_column):
     ]
 
 
-def accepts(key, boxed):
-    return custom.grade({"answer": key}, f"So it is $\\boxed{{{boxed}}}$.")
+def accepts(gold, boxed):
+    return custom({"answer": gold}, f"So it is $\\boxed{{{boxed}}}$.")
 
 
 def test_agrees_with_the_verdicts_on_integer_answers(shared):
     rows = labelled(shared / "grading/integer_answers.jsonl", "publisher_correct")
-    assert sum(aime.grade({"answer": str(row["answer"])}, row["response"]) != right for row, right in rows) <= 1
+    assert sum(aime({"answer": str(row["answer"])}, row["response"]) != right for row, right in rows) <= 1
 
 
 def test_agrees_with_the_labels_on_multiple_choice_endings(shared):
@@ -48,8 +52,8 @@ def test_agrees_with_the_labels_on_multiple_choice_endings(shared):
 @pytest.mark.slow
 def test_agrees_with_the_verdicts_on_mathvision(shared):
     rows = labelled(shared / "grading/mathvision.jsonl", "official_correct")
-    assert all(mathvision.grade(row, row["response"]) for row, right in rows if right)
-    assert sum(mathvision.grade(row, row["response"]) for row, right in rows if not right) <= 9
+    assert all(mathvision(row, row["response"]) for row, right in rows if right)
+    assert sum(mathvision(row, row["response"]) for row, right in rows if not right) <= 9
 
 
 @pytest.mark.parametrize(
@@ -60,7 +64,10 @@ def test_agrees_with_the_verdicts_on_mathvision(shared):
         (r"\boxed{70}, or rather \boxed{12}", False),
         (r"\boxed{12}. Not 70", False),
         (r"\boxed{70}, in \boxed{} as asked", True),
-        (r"\boxed{70} and then \boxed{1", True),
+        (r"\boxed{70} and then \boxed{1", False),
+        (r"\boxed{70}. Let me redo it: \boxed{", False),
+        (r"\boxed{70}. Once more, \boxed{7", True),
+        (r"So $\boxed 70$, after 3 steps.", True),
         (r"\boxed{\boxed{\textbf{70}}}", True),
         (r"\boxed{m+n = 70}", True),
         (r"\boxed{\text{Answer: } 70}", True),
@@ -79,7 +86,7 @@ def test_agrees_with_the_verdicts_on_mathvision(shared):
     ],
 )
 def test_aime_takes_the_last_box_else_the_last_number(response, right):
-    assert aime.grade({"answer": "70"}, response) is right
+    assert aime({"answer": "70"}, response) is right
 
 
 @pytest.mark.parametrize(
@@ -126,7 +133,7 @@ def test_reads_the_chosen_letter(response, letter):
 
 
 @pytest.mark.parametrize(
-    ("key", "boxed"),
+    ("gold", "boxed"),
     [
         ("007", "7"),
         ("7.0", "7"),
@@ -157,12 +164,12 @@ def test_reads_the_chosen_letter(response, letter):
         ("北京", "北京"),
     ],
 )
-def test_accepts_other_spellings_of_the_key(key, boxed):
-    assert accepts(key, boxed)
+def test_accepts_other_spellings_of_the_gold(gold, boxed):
+    assert accepts(gold, boxed)
 
 
 @pytest.mark.parametrize(
-    ("key", "boxed"),
+    ("gold", "boxed"),
     [
         ("7", "-7"),
         ("1/3", "0.33"),
@@ -187,12 +194,12 @@ def test_accepts_other_spellings_of_the_key(key, boxed):
         ("1", "1/0"),
     ],
 )
-def test_rejects_near_misses(key, boxed):
-    assert not accepts(key, boxed)
+def test_rejects_near_misses(gold, boxed):
+    assert not accepts(gold, boxed)
 
 
 @pytest.mark.parametrize(
-    ("key", "response", "right"),
+    ("gold", "response", "right"),
     [
         ("12", "12", True),
         ("12", "The answer is 12, because 3 times 4.", True),
@@ -203,12 +210,12 @@ def test_rejects_near_misses(key, boxed):
         ("Paris", "It is not Paris", False),
     ],
 )
-def test_free_form_responses_without_a_box(key, response, right):
-    assert custom.grade({"answer": key}, response) is right
+def test_free_form_responses_without_a_box(gold, response, right):
+    assert custom({"answer": gold}, response) is right
 
 
 @pytest.mark.parametrize(
-    ("options", "key", "response", "right"),
+    ("options", "gold", "response", "right"),
     [
         (["3", "4", "5"], "C", r"\boxed{\textbf{(C) }5}", True),
         (["3", "4", "5"], "C", r"\boxed{5.0}", True),
@@ -228,16 +235,16 @@ def test_free_form_responses_without_a_box(key, response, right):
         ([], "C", r"\boxed{3}", False),
     ],
 )
-def test_mathvision_takes_an_options_letter_or_value(options, key, response, right):
-    assert mathvision.grade({"answer": key, "options": options}, response) is right
+def test_mathvision_takes_an_options_letter_or_value(options, gold, response, right):
+    assert mathvision({"answer": gold, "options": options}, response) is right
 
 
 def verdicts_of_every_grader(response):
     return [
-        aime.grade({"answer": "70"}, response),
-        gpqa.grade({"answer": "C"}, response),
-        mathvision.grade({"answer": "C", "options": ["1", "2", "70"]}, response),
-        custom.grade({"answer": "70"}, response),
+        aime({"answer": "70"}, response),
+        gpqa({"answer": "C"}, response),
+        mathvision({"answer": "C", "options": ["1", "2", "70"]}, response),
+        custom({"answer": "70"}, response),
     ]
 
 
@@ -315,9 +322,9 @@ sys.addaudithook(lambda event, details: event == "compile" and "{marker}" in str
 runpy.run_path({str(symbolic.WORKER)!r}, run_name="__main__")
 eval("{marker}")
 """
-    operations = [("equal", ["x+2"]), ("real_value", []), ("fingerprint", [])]
+    operations = [("equal", ["x+2"]), ("real_value", [])]
     requests = "".join(
-        json.dumps([operation, [*key, answer], 60]) + "\n" for operation, key in operations for answer in answers
+        json.dumps([operation, [*gold, answer], 60]) + "\n" for operation, gold in operations for answer in answers
     )
     run = subprocess.run([sys.executable, "-c", script], input=requests, capture_output=True, text=True, cwd=tmp_path)
     *replies, last = run.stdout.splitlines()
@@ -340,12 +347,12 @@ print(*{"sympy", "datasets", "torch", "lm_eval", "PIL"}.intersection(sys.modules
 
 @seeded
 @given(st.fractions(max_denominator=1000), st.fractions(max_denominator=1000), st.integers(1, 9))
-def test_fractions_are_compared_by_value(key, other, factor):
+def test_fractions_are_compared_by_value(gold, other, factor):
     def latex(number: Fraction):
         return rf"\frac{{{number.numerator * factor}}}{{{number.denominator * factor}}}"
 
-    assert accepts(str(key), latex(key))
-    assert accepts(str(key), latex(other)) is (key == other)
+    assert accepts(str(gold), latex(gold))
+    assert accepts(str(gold), latex(other)) is (gold == other)
 
 
 def test_any_text_is_graded_and_a_closing_box_overrides_it(without_algebra):
@@ -356,33 +363,33 @@ def test_any_text_is_graded_and_a_closing_box_overrides_it(without_algebra):
     def check(text):
         assert {type(verdict) for verdict in verdicts_of_every_grader(text)} == {bool}
         assert verdicts_of_every_grader(text + " So \\boxed{C}") == [False, True, True, False]
-        assert aime.grade({"answer": "70"}, text + " So \\boxed{70}")
+        assert aime({"answer": "70"}, text + " So \\boxed{70}")
 
     check()
 
 
-def test_any_key_accepts_itself_and_any_pair_gets_a_verdict(without_algebra):
+def test_any_gold_accepts_itself_and_any_pair_gets_a_verdict(without_algebra):
     pieces = [r"\text{", r"\approx ", r"\pmod{", r"\overline{", " or ", " for all ", "cm", *"{}()^_=%.,/- 017xé①"]
     texts = st.lists(st.sampled_from(pieces), min_size=1, max_size=8).map("".join)
 
     @seeded
     @given(texts, texts)
-    def check(key, answer):
-        assert same_answer(key, key)
-        assert same_answer(key, answer) in (True, False)
-        assert canonical_form(answer) == canonical_form(f"${answer}$")
+    def check(gold, answer):
+        assert same_answer(gold, gold)
+        assert same_answer(gold, answer) in (True, False)
+        assert group_votes([answer, gold, answer])[::2] == [0, 0]
 
     check()
 
 
 @seeded
 @given(st.fractions(100, 999, max_denominator=500), st.integers(-12, 12))
-def test_a_rounded_key_accepts_what_the_decimal_module_rounds_to_it(number, power):
+def test_a_rounded_gold_accepts_what_the_decimal_module_rounds_to_it(number, power):
     def rounded(value):
         return Context(prec=4, rounding=ROUND_HALF_UP).divide(value.numerator, value.denominator)
 
     value = number * Fraction(10) ** power
     nearby = value * Fraction(10_003, 10_000)
-    key = f"{rounded(value):.3e}"
-    assert accepts(key, str(value))
-    assert accepts(key, str(nearby)) is (rounded(nearby) == rounded(value))
+    gold = f"{rounded(value):.3e}"
+    assert accepts(gold, str(value))
+    assert accepts(gold, str(nearby)) is (rounded(nearby) == rounded(value))

@@ -2,17 +2,21 @@
 
 import pytest
 
-from r2t_lmeval.scoring import aime, custom, gpqa
-from r2t_lmeval.scoring.questions import question_grader
+from r2t_lmeval.scoring.benchmarks import get_benchmark
+from r2t_lmeval.scoring.equivalence import same_answer
+from r2t_lmeval.scoring.grading import Grader
+
+aime, gpqa, mathvision = (get_benchmark(name).grade for name in ("aime25", "gpqa_diamond", "mathvision"))
+custom = Grader()
 
 
 def cases(table):
-    """Each line is a key, then after ` ~ ` the answers that are right, and after ` ! ` those that are wrong."""
+    """Each line is a gold, then after ` ~ ` the answers that are right, and after ` ! ` those that are wrong."""
     for line in table.strip().splitlines():
         accepted, *rejected = line.split(" ! ")
-        key, *accepted = accepted.split(" ~ ")
+        gold, *accepted = accepted.split(" ~ ")
         for answers, right in ((accepted, True), (rejected, False)):
-            yield from ((key.strip(), answer.strip().replace("⏎", "\n"), right) for answer in answers)
+            yield from ((gold.strip(), answer.strip().replace("⏎", "\n"), right) for answer in answers)
 
 
 BOXED = r"""
@@ -109,6 +113,20 @@ x = 2.83 ~ x = 2\sqrt2 ! y = 2\sqrt2
 x + y \le 3 ~ 2x + 2y \le 6 ~ -x-y \ge -3 ! -x-y \le -3 ! x + y < 3
 f(n) = n+1 ~ f(n)=n+1,\ n \in \mathbb{Z} ! f(n) = n+1 \text{ for some } n
 \begin{pmatrix} 3 \\ 4 \end{pmatrix} ~ (3,4)^T ~ <3,4> ~ \begin{pmatrix} 3 \\[4pt] 4 \end{pmatrix} ! 3 < x < 4
+y'+x ~ x+y^{\prime} ! y''+x ! y+x
+f'(x) = 2x ~ f^\prime(x) = x+x ! f(x) = 2x ! f''(x) = 2x
+\theta_1' - \theta_1 ~ -\theta_{1} + \theta_{1}^{\prime} ! 0 ! \theta_1 - \theta_1'
+(x+y)' + 1 ! x+y+1
+\frac{dy}{dx} = x ~ \dfrac{dy}{dx} - x = 0 ! \frac{dy}{dx} = 2x ! \frac{dz}{dx} = x
+\left.\frac{\partial U}{\partial V}\right|_{T} = \frac{a}{2} ~ \frac{\partial U}{\partial V}\big|_T = 0.5a ~ a/2 ! a
+P|_{t=0} + a ~ a + P|_{t=0} ! P|_{t=0} + 2a ! P|_{t=1} + a
+\sqrt{3}\begin{pmatrix} 1 \\ 2 \end{pmatrix} ~ (\sqrt3, \sqrt{12}) ! \sqrt{3}\begin{pmatrix} 2 \\ 1 \end{pmatrix}
+u = \pi\begin{pmatrix} 1 \\ 2 \end{pmatrix} ~ (\pi, 2\pi) ! u = \pi\begin{pmatrix} 1 \\ 3 \end{pmatrix}
+u = \begin{pmatrix} 1 \\ 2 \end{pmatrix} ~ u = (1, 2) ! w = \begin{pmatrix} 1 \\ 2 \end{pmatrix}
+\sqrt2\begin{pmatrix} 1 & 0 \\ 0 & 1 \end{pmatrix} ! \sqrt2\begin{pmatrix} 1 & 0 \\ 0 & 3 \end{pmatrix}
+1.5/3 ~ \frac12 ! 2
+AC ~ A, C ~ \text{A and C} ! A ! A, B, C
+2\varphi_0 ~ 2\phi_{0} ! 2\phi_1
 E. coli ~ \text{E. coli} ! E
 """
 
@@ -126,9 +144,16 @@ RESPONSES = r"""
 2, 5 ~ $x = \boxed{5}$ or $2$.
 5 ~ \boxed{5} or \boxed{5.0} ~ $m=\boxed{2}$ and $n=\boxed{3}$, so $m+n=\boxed{5}$
 5 ~ \boxed{2}⏎⏎**Final Answer**⏎\boxed{5}
-5 ~ \boxed{2}. Wait, that is wrong. The answer is 5. ~ \boxed{5}. If the answer is 6, the sum is odd.
+5 ~ \boxed{2}. Wait, that is wrong. Final answer: 5. ~ \boxed{5}. If the answer is 6, the sum is odd.
 5 ~ \boxed{5}. The answer is 1 digit long.
-5 ! \boxed{5} came first.⏎Final answer: 7 ! \boxed{5}. Oops, the answer is 7.
+5 ! \boxed{5} came first.⏎Final answer: 7
+5 ~ \boxed{5}. For odd n the answer is 7.
+5 ! \boxed{7}. For odd n the answer is 5. ! \boxed{5}. Hmm, let me count again.⏎$\boxed{1
+5 ~ He runs **5 laps** in 20 minutes. ~ In **20** minutes he runs **5** laps. ~ **Step 3:** he runs 5 laps.
+5 ~ He runs 5 laps in 20 minutes. ~ Answer: 5 seats are not taken. ! He runs **20 laps** in 5 minutes.
+5 ! Answer: 5 is not possible.
+7, 1, 7 ~ (i) \boxed{7}⏎(ii) \boxed{1}⏎(iii) \boxed{7} ! (i) \boxed{7}⏎(ii) \boxed{1}
+2, 5 ~ \[\boxed{2}\]⏎\[\boxed{2, 5}\] ! \boxed{2, 7} or \boxed{2, 5}
 5 ! So it is $\frac{\pi}{5}$. ! It equals 2^5. ! It is $5!$. ! The length is 5\sqrt{2} cm. ! It is 4 or 5.
 5 ! It is not 5. ! We get $x + 5$.
 5 ! It costs 5 million. ! It is between 3 and 5. ! The point is (2, 5). ! We get $\log 5$. ! It is √5. ! So x > 5.
@@ -168,31 +193,32 @@ C ~ \boxed{A}. No, \boxed{C}
 C ! \boxed{A} or \boxed{C} ! \boxed{C} or \boxed{A} ! Answer: C or maybe A ! <answer>A or C</answer>
 C ! \boxed{C \text{ or } D}
 C ~ I choose C. ~ C is the correct answer. ~ Answer (C) ~ La réponse est C. ~ Final choice: C ~ \boxed{C\ 4.2}
+C ~ \boxed{C}. At low pressure the answer is B. ~ \boxed{B}⏎Answer: C ! \boxed{C}. Again: \boxed{
 C ! The wrong answer is C. ! Statement C is incorrect.
 C ~ Answer: C⏎If the answer is B, the sign flips. ! The answer is most likely not C.
 C ! The incorrect statement is C, so D.
 """
 
 
-@pytest.mark.parametrize(("key", "boxed", "right"), list(cases(BOXED)))
-def test_boxed_answers(key, boxed, right):
-    assert custom.grade({"answer": key}, f"So we get $\\boxed{{{boxed}}}$.") is right
+@pytest.mark.parametrize(("gold", "boxed", "right"), list(cases(BOXED)))
+def test_boxed_answers(gold, boxed, right):
+    assert custom({"answer": gold}, f"So we get $\\boxed{{{boxed}}}$.") is right
 
 
-@pytest.mark.parametrize(("key", "response", "right"), list(cases(RESPONSES)))
-def test_whole_responses(key, response, right):
-    assert custom.grade({"answer": key}, response) is right
-    if key.isdigit():
-        assert aime.grade({"answer": key}, response) is right
+@pytest.mark.parametrize(("gold", "response", "right"), list(cases(RESPONSES)))
+def test_whole_responses(gold, response, right):
+    assert custom({"answer": gold}, response) is right
+    if gold.isdigit():
+        assert aime({"answer": gold}, response) is right
 
 
-@pytest.mark.parametrize(("key", "response", "right"), list(cases(LETTERS)))
-def test_chosen_letters(key, response, right):
-    assert gpqa.grade({"answer": key}, response) is right
+@pytest.mark.parametrize(("gold", "response", "right"), list(cases(LETTERS)))
+def test_chosen_letters(gold, response, right):
+    assert gpqa({"answer": gold}, response) is right
 
 
 @pytest.mark.parametrize(
-    ("key", "boxed", "tolerance", "right"),
+    ("gold", "boxed", "tolerance", "right"),
     [
         ("9.8", r"9.81\text{ m/s}^2", 0.01, True),
         ("100", "101", 0.01, True),
@@ -204,15 +230,25 @@ def test_chosen_letters(key, response, right):
         ("5 cm", "5.01 km", 0.01, False),
     ],
 )
-def test_a_tolerance_is_relative_and_replaces_rounding(key, boxed, tolerance, right):
-    assert question_grader(tolerance)({"answer": key}, f"\\boxed{{{boxed}}}") is right
+def test_a_tolerance_is_relative_and_replaces_rounding(gold, boxed, tolerance, right):
+    assert Grader(tolerance)({"answer": gold}, f"\\boxed{{{boxed}}}") is right
 
 
 @pytest.mark.parametrize(
-    ("key", "boxed", "right"),
+    ("gold", "boxed", "right"),
     [("x+y=0", "0", False), ("2x - 3y = 6", "6", False), ("x+y=0", "y=-x", True), ("x=2", "2", True)],
 )
-def test_an_equation_is_not_answered_by_its_right_side(key, boxed, right):
-    from r2t_lmeval.scoring.equivalence import same_answer
+def test_an_equation_is_not_answered_by_its_right_side(gold, boxed, right):
+    assert same_answer(gold, boxed) == right
 
-    assert same_answer(key, boxed) == right
+
+@pytest.mark.parametrize(
+    ("question", "response", "gold"),
+    [
+        ("How long do 45 rooms take?", "It takes 15 hours to clean 45 rooms.", "15"),
+        ("How long do 45 rooms take?", "She cleans 45 rooms in 15 hours.", "15"),
+        ("Tom has 4 bags of 3 eggs. How many thirds?", "With 12 eggs the number of thirds is 4.", "4"),
+    ],
+)
+def test_a_sentence_answers_with_the_number_that_the_question_did_not_give(question, response, gold):
+    assert custom.extract({"problem": question, "answer": "1"}, response).split()[0] == gold

@@ -9,6 +9,7 @@ import sys
 
 import openpyxl
 import pandas
+import pyarrow.parquet
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -110,7 +111,7 @@ def test_files_saved_differently_give_the_clean_result(read, name):
         ("task;answer\na;1\n", "row 1: no column named 'problem' .*found 'task', 'answer'.*problem_column=NAME"),
         ("problem,answer,Answer\na,1,2\n", "row 2: more than one column is named 'answer'"),
         ("a,1\nproblem,answer\nb,2\n", "row 1: .* above the header"),
-        (CLEAN + "b,\n", r"row 4 \(line 5\): 'answer' is empty"),
+        (CLEAN + "b\nc,1\n", r"row 4 \(line 5\): fewer cells"),
         ("problem,answer\n\n,1\n", "row 3: 'problem' is empty"),
         ("problem,answer\nAdd 1, 2,3\n", "row 2: more cells"),
         ("problem,answer,\nAdd 1, 2,3\n", "row 2: more cells"),
@@ -125,7 +126,7 @@ def test_files_saved_differently_give_the_clean_result(read, name):
         (CLEAN.encode("utf-16"), "not UTF-8"),
         (JSON_LINES + '\n{"problem": "a", "ans', "line 4: not valid JSON"),
         (JSON_LINES + "3\n", "line 3: not a JSON object"),
-        (JSON_LINES + '{"problem": "a"}', "line 3: no column named 'answer'"),
+        ('{"problem": "a"}', "line 1: no column named 'answer'"),
         ('{"problem": "a", "answer": null}', "line 1: 'answer' is empty"),
         ('{"problem": "a", "answer": NaN}', "line 1: 'answer' must be text or a finite number"),
         ('{"problem": "a", "answer": [1, 2]}', "line 1: 'answer' lists 2 answers"),
@@ -208,7 +209,7 @@ def test_a_stray_character_never_loses_a_row(read, content, position, character)
     except R2TError as error:
         assert re.search(r"(row|line) \d", str(error))
     else:
-        assert len(problems) == 2
+        assert len(problems) + problems.left_out == 2
 
 
 def test_plain_files_are_read_without_heavy_libraries(tmp_path):
@@ -273,14 +274,20 @@ def test_a_key_that_no_response_could_match_is_refused(read, written):
 
 @pytest.mark.parametrize(
     "text",
-    [r"$x \neq 0$", r"$\tan x$", r"x \to 0", r"$h\nu$", r"$a \ne b$", r"\\( \neg p \\)", r"\nabla f", r"\rfloor"],
+    [r"$x \neq 0$", r"$\tan x$", r"x \to 0", r"a \notin S", r"\nabla f", r"\rfloor"],
 )
 def test_a_command_with_one_backslash_is_refused(read, text):
     with pytest.raises(R2TError, match=r"line 1: 'problem' has a control character.*Double"):
         read('{"problem": "Find ' + text + '.", "answer": 1}')
 
 
-@pytest.mark.parametrize("text", ["Pay $5\ne) or $6", "Let\nu = 3", "List:\n\tan apple", "$$\ne^x\n$$", "a\tb\nequal"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("Pay $5\ne) or $6", "Let\nu = 3", "List:\n\tan apple", "$$\ne^x\n$$", "a\tb\nequal", "from\tto\ttop\tan"),
+        *("How many primes are\nless than 10?", "If there\nexists a\nparallel\nmid line", "$1 +\ne$", "See\neq. 2"),
+    ],
+)
 def test_real_tabs_and_line_breaks_are_kept(read, text):
     assert pairs(read(lines({"problem": text, "answer": 1}))) == [(text, "1")]
 
@@ -377,8 +384,8 @@ def test_options_that_the_problem_lists_are_not_listed_again(read):
 @pytest.mark.parametrize(
     ("record", "metadata", "message"),
     [
-        (PRIME | {"answer": 2}, {}, "line 1: the key 2 is ambiguous .*answer_index=0"),
-        (PRIME | {"answer": 0}, {"answer_index": 1}, "line 1: the key 0 is no position"),
+        (PRIME | {"answer": 2}, {}, "line 1: the answer 2 is ambiguous .*answer_index=0"),
+        (PRIME | {"answer": 0}, {"answer_index": 1}, "line 1: the answer 0 is no position"),
         (PRIME | {"answer": "D"}, {}, "line 1: .*Give a letter from A to C"),
         (PRIME | {"answer": "C) 6"}, {}, "line 1: .*but option C is '7'"),
         (PRIME | {"choices": ["4", "", "7"], "answer": "C"}, {}, "line 1: 'option B' is empty"),
@@ -401,7 +408,7 @@ def test_only_the_same_problem_is_merged(read, caplog):
 
 
 def test_the_same_problem_with_two_keys_is_refused(read):
-    with pytest.raises(R2TError, match=r"row 3: this problem has the key '3' here, and '2' at row 2"):
+    with pytest.raises(R2TError, match=r"row 2: this problem is listed with the answers '2' and '3'"):
         read("problem,answer\n1+1?,2\n1 + 1?,3\n")
 
 
@@ -415,3 +422,101 @@ def test_published_files_load_as_they_are_and_accept_their_own_solutions(shared,
         question = row.get("problem", row.get("question")).strip()
         assert problem["prompt"] == question + "\n\nPut your final answer within \\boxed{}."
         assert benchmark.grade(problem, row[solution])
+
+
+SUMS = [{"problem": f"{number} + 1?", "answer": str(number + 1)} for number in range(3)]
+
+
+@pytest.mark.parametrize(
+    "gold",
+    [
+        "$h(n)=a n$, where $a$ is any whole number that is a multiple of 3 and is not the square of another one",
+        "\\[\n\\begin{cases}\nn & \\text{if n is even} \\\\\n2n & \\text{if n is odd}\n\\end{cases}\n\\]",
+        "The second player has a winning strategy if n is above 4.",
+    ],
+)
+def test_a_sentence_or_a_piecewise_formula_is_a_gold_answer(read, gold):
+    benchmark = read(lines(SUMS[0], {"problem": "p", "answer": gold}))
+    problem = benchmark.load()[1]
+    assert problem["answer"] == gold
+    assert [benchmark.grade(problem, f"\\boxed{{{given}}}") for given in (gold, "3")] == [True, False]
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        *({"answer": gold} for gold in ("", None, [], "N/A", "1" * 1001, r"\frac{1}{2", "\x0crac{1}{2}", {"a": 1})),
+        {},
+        {"choices": ["4", "6"], "answer": "D"},
+    ],
+    ids=lambda value: repr(value)[:30],
+)
+def test_a_few_rows_with_no_usable_gold_are_left_out_and_named(read, caplog, bad):
+    problems = read(lines({"problem": "p"} | bad, *SUMS)).load()
+    assert ([problem["id"] for problem in problems], problems.left_out) == (["2", "3", "4"], 1)
+    assert re.search(r"left out 1 of 4 rows.*\n.*line 1: ", caplog.text)
+    with pytest.raises(R2TError, match=r"line 1: .*2 of 3 rows cannot be used"):
+        read(lines({"problem": "p"} | bad, {"problem": "q"} | bad, SUMS[0]))
+
+
+def test_a_problem_with_two_golds_is_left_out_in_every_copy(read):
+    problems = read(lines(*SUMS, SUMS[0] | {"answer": "9"}, SUMS[1])).load()
+    assert ([problem["id"] for problem in problems], problems.left_out, problems.merged) == (["2", "3"], 2, 1)
+
+
+def test_among_worked_solutions_one_with_no_marked_ending_is_left_out(read):
+    solutions = [r"We get $\boxed{1}$.", r"We get $\boxed 2$.", "We get 3 in the end."]
+    problems = read(lines(*({"problem": text[::-1], "solution": text} for text in solutions))).load()
+    assert ([problem["answer"] for problem in problems], problems.left_out) == (["1", "2"], 1)
+
+
+@pytest.mark.parametrize("gold", [["8", "15"], "['8', '15']", "['8' '15']", '["8", "15"]'])
+def test_the_metadata_says_whether_a_list_means_parts_or_alternatives(read, gold):
+    content = lines(*SUMS, {"problem": "p", "answer": gold})
+    with pytest.raises(R2TError, match=r"line 4: .*answer_list=parts.*answer_list=alternatives"):
+        read(content)
+    for meaning, verdicts in {"parts": [True, False, False], "alternatives": [False, True, True]}.items():
+        benchmark = read(content, answer_list=meaning)
+        assert [benchmark.grade(benchmark.load()[3], f"\\boxed{{{each}}}") for each in ("8, 15", 8, 15)] == verdicts
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+def test_a_nested_column_is_reached_by_its_path(read, name):
+    chat = [{"role": "user", "content": "Think. a"}]
+    record = {"prompt": chat, "reward_model": {"ground_truth": "1"}, "extra": {"raw": {"text": "a", "gold": "2"}}}
+    content = lines(record) if name == "a.jsonl" else pandas.DataFrame([record]).to_parquet()
+    assert pairs(read(content, name)) == [("Think. a", "1")]
+    assert pairs(read(content, name, problem_column="extra.raw.text", answer_column="extra.raw.gold")) == [("a", "2")]
+    with pytest.raises(R2TError, match=r"no column named 'extra\.gold'"):
+        read(content, name, answer_column="extra.gold")
+
+
+def test_a_context_that_only_some_rows_have_can_be_joined(read):
+    content = lines({"context": "c", "question": "a", "answer": 1}, {"context": None, "question": "b", "answer": 2})
+    assert pairs(read(content, problem_column=["context", "question"])) == [("c\n\na", "1"), ("b", "2")]
+
+
+def test_a_large_float_in_parquet_keeps_its_digits(read):
+    frame = pandas.DataFrame({"problem": list("abcd"), "answer": [1.23e10, 123456789012345.0, 6.02e23, None]})
+    benchmark = read(frame.to_parquet(), "a.parquet")
+    assert [gold for _, gold in pairs(benchmark)] == ["12300000000", "123456789012345", "6.02e+23"]
+    assert not benchmark.grade(benchmark.load()[0], r"\boxed{12300000001}")
+
+
+def test_a_small_file_that_unpacks_to_a_huge_table_is_refused_by_the_limit(read):
+    workbook, far = openpyxl.load_workbook(io.BytesIO(as_xlsx(S=[["problem", "answer"], ["a", 1]]))), io.BytesIO()
+    workbook["S"]["XFD100000"] = "note"
+    workbook.save(far)
+    repeated = pyarrow.DictionaryArray.from_arrays([0] * 5_000, ["x" * 1_000_000])
+    long = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.table({"problem": repeated, "answer": repeated}), long, store_schema=False)
+    for content, name in [(far, "a.xlsx"), (long, "a.parquet")]:
+        with pytest.raises(R2TError, match="limit of 64 MB"):
+            read(content.getvalue(), name)
+
+
+def test_a_far_cell_that_is_only_formatted_changes_nothing(read):
+    workbook, content = openpyxl.load_workbook(io.BytesIO(as_xlsx(S=[["problem", "answer"], ["a", 1]]))), io.BytesIO()
+    workbook["S"]["XFD10000"].number_format = "0.00"
+    workbook.save(content)
+    assert pairs(read(content.getvalue(), "a.xlsx")) == [("a", "1")]

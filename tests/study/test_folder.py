@@ -118,7 +118,7 @@ def test_a_change_of_grader_scores_finished_cells_again_from_the_cache(tmp_path,
     reasoning = {"modes": ["reasoning"], "rotation": tiny.DEMO_ROTATIONS["reasoning"]}
     assert run_study(tmp_path, **reasoning) == 0
     assert output_of(tmp_path, "R2T")[0]["results"]["r2t_custom"]["acc,none"] == 1
-    monkeypatch.setattr("r2t_lmeval.harness.grader_identity._code_digest", lambda: "edited")
+    monkeypatch.setattr("r2t_lmeval.harness.task._code_digest", lambda: "edited")
     monkeypatch.setattr("r2t_lmeval.harness.task.R2TTask.judge", lambda *_: {"acc": 0, "extracted": None})
     with generated_requests() as requests:
         assert run_study(tmp_path, **reasoning) == 0
