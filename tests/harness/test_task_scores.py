@@ -15,6 +15,7 @@ from lm_eval.tasks import TaskManager
 from lm_eval.utils import make_table
 
 from r2t_lmeval import R2TError
+from r2t_lmeval.engines.settings import CURVE_BUDGETS
 from r2t_lmeval.harness import task
 from r2t_lmeval.scoring.equivalence import group_votes, majority_score
 
@@ -171,3 +172,21 @@ def test_a_misspelt_setting_is_refused(key, meant):
 def test_the_models_arguments_are_not_taken_for_settings():
     arguments = dict.fromkeys(("revision", "seed", "probe", "peft_config", "pretrained", "hf_config"), "x")
     assert len(load(**arguments).eval_docs) == 40
+
+
+def test_the_logged_budgets_are_those_at_which_a_real_run_is_right(checkpoint, tmp_path):
+    problems = write_problems(tmp_path / "p.jsonl", [("a", "7")])
+    model = tiny.load(checkpoint("qwen3"))
+
+    def reply(prompt, delimiters):
+        return f"{delimiters.opener}hmm{delimiters.closer}So \\boxed{{7}}. {'Or not. ' * 6}Final answer: 8"
+
+    def run(budget):
+        with tiny.scripted(reply):
+            results = tiny.evaluate(model, metadata={"problems": problems}, gen_kwargs={"max_gen_toks": budget})
+        return results["samples"]["r2t_custom"][0]["generations"][0]
+
+    whole = run(200)
+    right = [budget for budget in CURVE_BUDGETS if budget < whole["tokens"] and run(budget)["acc"]]
+    assert right
+    assert (whole["acc"], whole["right_when_cut"]) == (0, right)
