@@ -1,7 +1,8 @@
-"""What users stored with the released commit c783b7d opens whole.
+"""What users stored with each released commit opens whole.
 
-`fixtures/c783b7d.tar.gz` was made by that commit with the demo model: two rotations, the cache of a fit and of the runs
-in `runs.json`, and the study of `recipe.yaml`. Only the absolute paths in its text files were changed afterwards.
+Each archive in `fixtures/` was made by the commit that it is named for, with the demo model: two rotations, the cache of
+a fit and of the runs in `runs.json`, and the study of `recipe.yaml`. Only the absolute paths in its text files were
+changed afterwards.
 """
 
 import json
@@ -20,10 +21,10 @@ from r2t_lmeval.cli import main
 pytestmark = pytest.mark.usefixtures("quick_harness")
 
 
-@pytest.fixture
-def stored(tmp_path, monkeypatch):
+@pytest.fixture(params=["c783b7d", "93431fd"])
+def stored(request, tmp_path, monkeypatch):
     """Works in a copy of the stored files, beside the model and the problems under the names that they had."""
-    with tarfile.open(tiny.FIXTURES / "c783b7d.tar.gz") as archive:
+    with tarfile.open(tiny.FIXTURES / f"{request.param}.tar.gz") as archive:
         archive.extractall(tmp_path, filter="data")
     for name in ("model", "problems"):
         shutil.copytree(tiny.DEMO / name, tmp_path / name)
@@ -68,11 +69,37 @@ def test_every_cached_answer_is_reused(stored, generated):
     assert not generated
 
 
+def test_cached_answers_serve_other_budgets(stored):
+    def run(budget, arguments, cache=None, problems="sums"):
+        results = tiny.evaluate(
+            "hf-r2t",
+            model_args=f"pretrained=model,{arguments}",
+            gen_kwargs=f"max_gen_toks={budget}",
+            metadata={"problems": f"problems/{problems}.jsonl"},
+            limit=3,
+            use_cache=cache,
+            device="cpu",
+        )
+        samples = results["samples"]["r2t_custom"]
+        return [each["generations"] for each in samples], results["config"]["r2t"]["generated_tokens"]
+
+    for budget, arguments in [(5, "rotation=base.safetensors"), (777, "rotation=none")]:
+        assert run(budget, arguments, "cache") == (run(budget, arguments)[0], 0)
+    if Rotation.load("base.safetensors").provenance.sources[0].wordings:  # The later archive has cut-off samples too.
+        fresh, tokens = run(100, "rotation=none", problems="balances")
+        assert run(100, "rotation=none", "cache", "balances") == (fresh, tokens - 3 * 21)
+
+
+def test_the_study_is_reported_as_it_is(stored):
+    assert main(["report", "study", "--output", "report"]) == 0
+    assert "Base+random" in Path("report/table.csv").read_text()
+
+
 def test_the_fit_is_repeated_from_its_cache_and_knows_its_own_file(stored, generated):
     before = Rotation.load("base.safetensors")
     command = "fit --model model --mode base --problems problems/sums.jsonl problems/digits.jsonl --limit 4"
     assert main(f"{command} --gen_kwargs max_gen_toks=100 --use_cache cache --output base.safetensors".split()) == 0
-    assert Rotation.load("base.safetensors").legacy_digest == before.digest
+    assert Rotation.load("base.safetensors").legacy_digest == before.legacy_digest
     assert not generated
 
 
@@ -83,7 +110,7 @@ def test_the_study_continues_without_generating(stored, generated):
 
     before = outcomes()
     assert main(["study", "recipe.yaml", "--model", "model", "--output", "study", "--device", "cpu"]) == 0
-    assert len(before) == 12
+    assert len(before) in (12, 16)
     assert outcomes() == before
     Path("model").rename("moved")
     assert main(["study", "recipe.yaml", "--model", "moved", "--output", "study", "--device", "cpu"]) == 0

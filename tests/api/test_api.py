@@ -1,9 +1,14 @@
 """`fit`, `generate` and `primed`, and rotations from the Hub."""
 
+import copy
 import functools
+import gc
 import json
+import pickle
 import random
 import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -152,8 +157,76 @@ def test_a_rotation_is_loaded_from_the_hub(monkeypatch):
     assert tiny.load(tiny.DEMO_MODEL, "hf://owner/repo@v1/b.safetensors").method.rotation
     assert asked == [("owner/repo", "a/b.safetensors", None), ("owner/repo", "b.safetensors", "v1")]
     for name, message in [
-        ("hf://owner/other/b", "Cannot load hf://owner/other/b"),
+        ("hf://owner/other/b", "from the Hugging Face Hub"),
         ("hf://owner/repo", "OWNER/REPO/FILE"),
     ]:
         with pytest.raises(R2TError, match=message):
             Rotation.load(name)
+
+
+def test_a_prompts_primer_does_not_depend_on_its_company(monkeypatch):
+    model, tokenizer = load(tiny.DEMO_MODEL)
+    problems = [prompt.partition("\n")[0] for prompt in tiny.demo_prompts(12)]
+    fitted_on, apply = [], Rotation.apply
+    monkeypatch.setattr(Rotation, "apply", lambda fit, e_in: fitted_on.append(len(fit.inputs)) or apply(fit, e_in))
+    for prompts in ([[each] for each in problems], [problems]):
+        for group in prompts:
+            r2t_lmeval.generate(model, tokenizer, group, REASONING, max_new_tokens=1)
+    assert fitted_on[:12] == fitted_on[12:]
+    assert min(fitted_on) == len(Rotation.load(REASONING).inputs) - 1
+
+
+def test_calls_from_four_threads_give_what_they_give_alone():
+    model, tokenizer = load(tiny.DEMO_MODEL)
+
+    def call(prompt):
+        return r2t_lmeval.generate(
+            model, tokenizer, prompt, REASONING, max_new_tokens=30, temperature=2.0, seed=1
+        ).tokens
+
+    prompts = tiny.demo_prompts(12)
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(call, prompts)) == list(map(call, prompts))
+
+
+def test_the_engine_is_kept_until_the_model_changes_and_goes_with_it(monkeypatch):
+    from r2t_lmeval.engines.paged.engine import PagedEngine
+
+    made, create = [], PagedEngine.__init__
+    monkeypatch.setattr(PagedEngine, "__init__", lambda *args, **named: made.append(1) or create(*args, **named))
+    model, tokenizer = load(tiny.DEMO_MODEL)
+    model.bfloat16()
+
+    def call(model):
+        return r2t_lmeval.generate(model, tokenizer, tiny.demo_prompts(1)[0], None, max_new_tokens=80).tokens
+
+    before = call(model)
+    assert (call(model), call(model), len(made)) == (before, before, 1)
+    model.get_decoder().layers[0].mlp.down_proj.weight.data.neg_()
+    assert call(model) == call(copy.deepcopy(model)) != before
+    assert b"r2t_lmeval.api" not in pickle.dumps(vars(model)["_r2t_lmeval"])
+    remembered = weakref.ref(model)
+    del model
+    gc.collect()
+    assert remembered() is None
+
+
+def test_fit_leaves_the_callers_tokenizer_as_it_was():
+    model, tokenizer = load(tiny.DEMO_MODEL)
+    tokenizer.pad_token = None
+    r2t_lmeval.fit(model, tokenizer, tiny.DEMO_PROBLEMS["sums"], problems_per_task=3, max_new_tokens=100)
+    assert tokenizer.pad_token is None
+
+
+@pytest.mark.parametrize("mode", ["base", "reasoning"])
+def test_a_rotations_rows_lead_to_their_problems_and_embeddings(mode):
+    model, tokenizer = load(tiny.DEMO_MODEL)
+    rotation, prompts = Rotation.load(tiny.DEMO_ROTATIONS[mode]), tiny.demo_prompts(40, "digits")
+    indices = r2t_lmeval.match_rows(rotation, [prompt.partition("\n")[0] for prompt in prompts])
+    rows = [row for row, index in enumerate(indices) if index is not None]
+    assert rows in rotation.benchmarks.values()
+    e_in = r2t_lmeval.embed(model, tokenizer, [prompts[indices[row]] for row in rows], enable_thinking=mode != "base")
+    np.testing.assert_allclose(e_in, rotation.inputs[rows], atol=1e-4)
+    assert r2t_lmeval.embed(model, tokenizer, prompts[0]).shape == (1, rotation.width)
+    with pytest.raises(R2TError, match="name no problems"):
+        r2t_lmeval.match_rows(tiny.random_rotation(), prompts)

@@ -292,3 +292,76 @@ def test_a_model_trained_between_runs_does_not_get_its_earlier_answers(tmp_path)
     after = tiny.evaluate(model, use_cache=str(tmp_path / "cache"), **options)
     assert after["config"]["r2t"]["cached"] == 0
     assert answers(after) != answers(before)
+
+
+def test_the_log_shows_the_context_that_was_read_beside_the_baselines_prompt():
+    baseline, primed = (demo(each, arguments={"enable_thinking": False}, limit=1) for each in ("none", BASE))
+    (plain,), (sample,) = baseline["samples"]["r2t_custom"], primed["samples"]["r2t_custom"]
+    prompt = plain["arguments"][0][0]
+    assert plain["context"] == prompt == sample["arguments"][0][0]
+    assert sample["context"] == prompt.replace("<think>\n\n</think>\n\n", "<think>\n<r2t:vector>\n</think>")
+
+
+def test_the_record_says_what_was_really_held_out_and_fitted_on(tmp_path):
+    fitted = Rotation.load(BASE)
+    Rotation.fit(fitted.inputs, fitted.thinking).save(tmp_path / "bare.safetensors")
+    records = [demo(each, limit=1)["config"]["r2t"] for each in (BASE, str(tmp_path / "bare.safetensors"))]
+    assert [(each["hold_out"], each["traces"]) for each in records] == [("benchmark", "correct"), ("problem", None)]
+
+
+@pytest.mark.parametrize(("rotation", "mode"), [(BASE, "base"), ("none", "reasoning")])
+def test_only_an_untreated_run_can_be_in_the_wrong_mode(rotation, mode):
+    with tiny.scripted(lambda *_: "<think>\n1+1\n</think>\\boxed{2}"):
+        record = demo(rotation, arguments={"enable_thinking": False}, limit=2)["config"]["r2t"]
+    assert (record["mode"], record["mode_asked"], record["tasks"]["r2t_custom"]["traced"]) == (mode, "base", 1)
+
+
+@pytest.mark.parametrize("layout", ["closed", "open"])
+@pytest.mark.parametrize(
+    ("text", "answer"),
+    [
+        ("\\boxed{7}\n</think>", "\\boxed{7}"),
+        ("\\boxed{7}</think>\n</think>\n", "\\boxed{7}"),
+        ("\\boxed{6}\n</think>\\boxed{7}", "\\boxed{7}"),
+    ],
+)
+def test_in_base_mode_an_answer_before_a_stray_closer_is_graded(layout, text, answer):
+    with tiny.scripted(lambda *_: text):
+        (sample,) = demo(BASE, arguments={"layout": layout}, limit=1)["samples"]["r2t_custom"]
+    assert (sample["resps"][0][0].strip(), sample["generations"][0]["extracted"]) == (answer, "7")
+    assert bool(sample["generations"][0]["trace"]) == ("6" in text)
+
+
+def test_a_system_instruction_that_the_template_drops_is_refused(checkpoint):
+    template = tiny.HYBRID_TEMPLATE.replace("in messages %}", "in messages if m.role != 'system' %}")
+    options = {"arguments": {"pretrained": checkpoint("qwen3", template=template)}, "apply_chat_template": True}
+    with pytest.raises(R2TError, match="drops system messages"):
+        demo(system_instruction="Be brief.", **options)
+    (sample,) = demo(system_instruction="Be brief.", apply_chat_template=True, limit=1)["samples"]["r2t_custom"]
+    assert "Be brief." in sample["context"]
+
+
+def test_rows_that_are_never_primed_say_so_in_lm_evals_table(stock_tasks):
+    from lm_eval.utils import make_table
+
+    metrics = [{"metric": "acc"}]
+    group = {"group": "local_group", "task": ["local_choice"], "aggregate_metric_list": metrics}
+    (stock_tasks / "group.yaml").write_text(json.dumps(group))
+    options = {"tasks": ["local_group", "local_gen"], "include_path": stock_tasks, "limit": 2}
+    primed, baseline = demo(BASE, **options), demo(**options)
+    assert "not primed" not in make_table(baseline)
+    assert "local_group (not primed)" in make_table(primed, "groups")
+    table = make_table(primed)
+    assert "local_choice (not primed)" in table
+    assert "local_gen (" not in table
+
+
+def test_running_out_of_memory_while_loading_names_the_cure(monkeypatch):
+    import torch
+
+    def load(*_, **__):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+    monkeypatch.setattr("transformers.AutoModelForCausalLM.from_pretrained", load)
+    with pytest.raises(R2TError, match="quantize=nf4"):
+        demo()

@@ -28,12 +28,12 @@ def lm_eval(monkeypatch):
     ours_alone = {"include_path": tiny.ROOT / "tasks", "include_defaults": False}
     monkeypatch.setattr(TaskManager, "__init__", lambda manager, **options: create(manager, **options | ours_alone))
 
-    def run(output, model="hf-r2t"):
-        rotation = f",rotation={BASE}" * (model == "hf-r2t")
+    def run(output, model="hf-r2t", more="", flags=()):
+        rotation = f",rotation={BASE}{more}" * (model == "hf-r2t")
         arguments = ["--model", model, "--model_args", f"pretrained={tiny.DEMO_MODEL}{rotation}", "--limit", "8"]
         arguments += ["--tasks", "r2t_custom", "--metadata", json.dumps({"problems": tiny.DEMO_PROBLEMS["sums"]})]
         arguments += ["--gen_kwargs", "max_gen_toks=20", "--device", "cpu", "--log_samples"]
-        monkeypatch.setattr("sys.argv", ["lm_eval", *arguments, "--output_path", str(output)])
+        monkeypatch.setattr("sys.argv", ["lm_eval", *arguments, "--output_path", str(output), *map(str, flags)])
         cli_evaluate()
 
     return run
@@ -59,7 +59,9 @@ def test_a_failure_to_save_is_an_error_and_costs_no_generation(lm_eval, tmp_path
     assert tiny.read_output(tmp_path)[0]["config"]["r2t"]["cached"] == 8
 
 
-def test_a_stopped_run_resumes_without_use_cache_and_leaves_only_its_results(lm_eval, tmp_path, monkeypatch):
+@pytest.fixture
+def stopped(lm_eval, tmp_path, monkeypatch):
+    """The output folder of a run that was stopped after five of its eight answers."""
     finish, finished = Progress.finish, []
 
     def finish_five(*arguments):
@@ -67,12 +69,45 @@ def test_a_stopped_run_resumes_without_use_cache_and_leaves_only_its_results(lm_
         if len(finished) == 5:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(Progress, "finish", finish_five)
-    with pytest.raises(KeyboardInterrupt):
-        lm_eval(tmp_path)
-    lm_eval(tmp_path)
-    assert (tiny.read_output(tmp_path)[0]["config"]["r2t"]["cached"], len(finished)) == (5, 8)
-    assert sorted(file.name.partition("_")[0] for file in tmp_path.glob("*/*")) == ["results", "samples"]
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Progress, "finish", finish_five)
+        lm_eval(tmp_path / "out")
+    return tmp_path / "out"
+
+
+def last_record(folder):
+    return json.loads(max(folder.glob("*/results_*.json")).read_text())["config"]["r2t"]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--limit", 2],
+        ["--metadata", json.dumps({"problems": tiny.DEMO_PROBLEMS["digits"]})],
+        ["--gen_kwargs", "max_gen_toks=3"],
+        ["--seed", 7],
+    ],
+)
+def test_another_run_in_the_same_folder_leaves_a_stopped_runs_answers(lm_eval, stopped, flags):
+    lm_eval(stopped, flags=flags)
+    lm_eval(stopped)
+    assert last_record(stopped)["cached"] == 5
+    assert not list(stopped.glob("*/.*"))
+
+
+def test_a_stopped_runs_answers_go_into_a_cache_that_is_named_later(lm_eval, stopped, tmp_path):
+    lm_eval(stopped, flags=["--use_cache", tmp_path / "cache"])
+    lm_eval(tmp_path / "elsewhere", flags=["--use_cache", tmp_path / "cache"])
+    assert (last_record(stopped)["cached"], last_record(tmp_path / "elsewhere")["cached"]) == (5, 8)
+    assert not list(stopped.glob("*/.*"))
+
+
+@pytest.mark.parametrize("more", ["", ",engine=generate", ",cache_tokens=4096"])
+def test_a_stopped_run_resumes_without_use_cache_and_leaves_only_its_results(lm_eval, stopped, more):
+    with tiny.generated() as requests:
+        lm_eval(stopped, more=more)
+    assert (last_record(stopped)["cached"], len(requests)) == (5, 3)
+    assert sorted(file.name.partition("_")[0] for file in stopped.glob("*/*")) == ["results", "samples"]
 
 
 def cached(tmp_path, rotation, model=tiny.DEMO_MODEL, **arguments):
