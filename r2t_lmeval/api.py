@@ -312,7 +312,7 @@ def _prompts(
     prompts = []
     for messages, images in conversations:
         text = builder.chat.render(messages, thinking=builder.thinking, images=len(images))
-        question = Question.of(benchmark, {"problem": messages[-1]["content"].replace(IMAGE_PLACEHOLDER, "")})
+        question = Question.of(benchmark, messages[-1]["content"].replace(IMAGE_PLACEHOLDER, ""))
         prompts.append(Prompt(text, question, settings, range(made[text], made[text] + samples), images))
         made[text] += samples
     return prompts

@@ -12,6 +12,7 @@ Json = dict[str, Any]
 
 CACHE_TABLE = "r2t_v1"  # Its prompt embeddings and log-likelihoods have today's keys, and its samples others.
 LARGEST_BUDGET = 1 << 17
+FORMAT_1_ARGUMENTS = {"rotation", "primer", "layout", "solver", "pairs", "hold_out"}
 FORMAT_1_PRIMERS = ("rotated", "mean", "input", "random")
 
 
@@ -71,10 +72,12 @@ def _key_maker(request: CachedRequest, primer: str | None, model: str, *, own_bu
     return key
 
 
-def primer_name(treatment: Json, rotation_digest: Callable[[], str], noise_seed: int) -> str | None:
-    """What 0.1 called a primer, if it had it. The rows that were left out show in the rotation's digest."""
-    is_unchanged = (treatment["scale"], treatment["drop_outliers"], treatment.get("max_pairs")) == (1, 0, None)
-    if not is_unchanged or treatment["primer"] not in FORMAT_1_PRIMERS:
+def primer_name(treatment: Json, changed: set[str], rotation_digest: Callable[[], str], noise_seed: int) -> str | None:
+    """What 0.1 called a primer, if it had it and all the arguments that were `changed` from their defaults.
+
+    The rows that were left out show in the rotation's digest.
+    """
+    if treatment["primer"] not in FORMAT_1_PRIMERS or changed.intersection(treatment) - FORMAT_1_ARGUMENTS:
         return None
     seed = noise_seed if treatment["primer"] == "random" else None
     return digest(treatment["primer"], rotation_digest(), treatment["solver"], treatment["pairs"], seed)

@@ -1,7 +1,7 @@
 """What users stored with each released commit opens whole.
 
-Each archive in `fixtures/` was made by the commit that it is named for, with the demo model: two rotations, the cache of
-a fit and of the runs in `runs.json`, and the study of `recipe.yaml`. Only the absolute paths in its text files were
+Each archive in `fixtures/` was made by the commit that it is named for, with the demo model: two rotations, the cache
+of a fit and of the runs in `runs.json`, and the study of `recipe.yaml`. Only the absolute paths in its text files were
 changed afterwards.
 """
 

@@ -133,4 +133,4 @@ def _question_in(task: str, doc: dict[str, Any], prompt: str = "") -> Question:
     if problem_text(doc) is not None:
         return Question.of(benchmark_of(task, doc), doc)
     texts = {name.lower(): value for name, value in doc.items() if isinstance(value, str)}
-    return Question.of(benchmark_of(task, doc), {"problem": json.dumps(texts, sort_keys=True) if texts else prompt})
+    return Question.of(benchmark_of(task, doc), json.dumps(texts, sort_keys=True) if texts else prompt)

@@ -40,7 +40,9 @@ class Question:
     digests: frozenset[str]  # All that a row of this problem may have been stored under.
 
     @classmethod
-    def of(cls, benchmark: str, doc: Mapping[str, Any]) -> Self:
+    def of(cls, benchmark: str, problem: str | Mapping[str, Any]) -> Self:
+        """`problem` is its text, or a task's document."""
+        doc = {"problem": problem} if isinstance(problem, str) else problem
         text, stated = problem_text(doc) or "", statement(doc) or ""
         plain = PUNCTUATION.sub("", unicodedata.normalize("NFKC", text).casefold())
         lists_options = not stated.startswith(text)  # Their order must then not count.
@@ -113,7 +115,7 @@ def match_rows(rotation: Rotation, problems: Sequence[str | Mapping[str, Any]]) 
     """
     if rotation.provenance is None:
         raise R2TError("This rotation was made from arrays, so its rows are in their order and name no problems.")
-    questions = [Question.of("", {"problem": each} if isinstance(each, str) else each) for each in problems]
+    questions = [Question.of("", each) for each in problems]
     indices = {known_as: index for index, each in reversed(list(enumerate(questions))) for known_as in each.digests}
     indices |= {each.origin.problem: index for index, each in reversed(list(enumerate(questions)))}
     return [indices.get(origin.problem, indices.get(origin.wording)) for origin in rotation.provenance.origins]

@@ -70,7 +70,7 @@ class Priming:
     """Gives each problem a primer that was fitted without it."""
 
     def __init__(self, method: Method, model: ModelInfo | None = None) -> None:
-        """Without a `model`, it can only `prepare`."""
+        """Only primer=soft needs the `model`."""
         self._spec, self._rotation, self._function = method.spec, method.rotation, method.function
         self._model = model
         self._fit = lru_cache(FITS_KEPT)(self._fit_rows)
@@ -96,12 +96,10 @@ class Priming:
         vectors = self._spec.scale * np.atleast_2d(self._vectors(e_in, rotation, noise_seed))
         outliers = np.argsort(-np.abs(rotation.thinking_mean), kind="stable")[: self._spec.drop_outliers]
         vectors[:, outliers] = 0
-        treatment = self._spec.treatment()
-        legacy_name = partial(legacy.primer_name, treatment, lambda: self._fit(rows, seed).legacy_digest, noise_seed)
+        legacy_name = partial(self._legacy_name, rows, seed, noise_seed)
         return Primer(vectors.astype(np.float32), len(rotation.inputs), legacy_name)
 
     def _vectors(self, e_in: np.ndarray, rotation: Rotation, noise_seed: int) -> np.ndarray:
-        assert self._model is not None
         if self._function:
             return self._users_vectors(e_in, rotation)
         if self._spec.primer == "input":
@@ -113,6 +111,7 @@ class Priming:
             noise = np.random.default_rng(noise_seed).standard_normal(len(rotated))
             return noise * np.linalg.norm(rotated) / np.linalg.norm(noise)
         if self._spec.primer == "soft":
+            assert self._model is not None
             return self._model.mix_tokens(rotated)
         return rotated
 
@@ -165,6 +164,10 @@ class Priming:
         if spec.primer == "shuffled":
             return replace(rotation, thinking=np.roll(rotation.thinking, 1, axis=0))  # No pair stays together.
         return rotation
+
+    def _legacy_name(self, rows: tuple[int, ...], seed: int, noise_seed: int) -> str | None:
+        treatment, changed = self._spec.treatment(), set(self._spec.model_dump(exclude_defaults=True))
+        return legacy.primer_name(treatment, changed, lambda: self._fit(rows, seed).legacy_digest, noise_seed)
 
 
 def load_function(primer: str) -> PrimerFunction | None:

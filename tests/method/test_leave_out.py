@@ -35,18 +35,21 @@ def rows_of(rotation, tmp_path, problems, **arguments):
 
 def fitted(texts, tried, *, format_1=False):
     """A rotation on the first `tried` problems of a benchmark of `texts`, and on 5 of another."""
-    questions = [Question("whole", text) for text in texts]
-    origins = [each.origin for each in [*questions[:tried], *(Question("other", f"Other {n}") for n in range(5))]]
+    questions = [Question.of("whole", text) for text in texts]
+    origins = [each.origin for each in [*questions[:tried], *(Question.of("other", f"Other {n}") for n in range(5))]]
     sources = [Source("whole", "whole", tried, tried, [question.origin.wording for question in questions])]
+    if format_1:
+        origins = [dataclasses.replace(origin, wording="") for origin in origins]
+        sources = [dataclasses.replace(source, wordings=[]) for source in sources]
     provenance = Provenance("m", {}, "m", "base", "<think>", "</think>", "", sources, origins)
     pairs = np.random.default_rng(0).standard_normal((2, len(origins), 8))
-    return Rotation.fit(*pairs, provenance=provenance.in_format_1() if format_1 else provenance)
+    return Rotation.fit(*pairs, provenance=provenance)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_rotation_without_provenance_knows_a_row_by_its_e_in(dtype):
     prompts = tiny.demo_prompts(20)
-    inputs = tiny.load(tiny.DEMO_MODEL, enable_thinking=False).embed_prompts(tiny.instances(prompts))
+    inputs = tiny.embed(tiny.load(tiny.DEMO_MODEL, enable_thinking=False), tiny.instances(prompts))
     thinking = np.random.default_rng(0).standard_normal(inputs.shape)
     model = tiny.load(
         tiny.DEMO_MODEL, Rotation.fit(inputs, thinking), enable_thinking=False, primer="mean", dtype=dtype
@@ -59,7 +62,7 @@ def test_a_rotation_without_provenance_knows_a_row_by_its_e_in(dtype):
 
 def test_the_python_call_leaves_out_a_prompts_own_row(tmp_path):
     loaded, prompts = tiny.load(tiny.DEMO_MODEL, enable_thinking=False), tiny.demo_prompts(4)
-    rotation = Rotation.fit(loaded.embed_prompts(tiny.instances(prompts)), np.arange(4.0)[:, None] * np.ones(128))
+    rotation = Rotation.fit(tiny.embed(loaded, tiny.instances(prompts)), np.arange(4.0)[:, None] * np.ones(128))
     (tmp_path / "spy.py").write_text("def rows(e_in, rotation):\n    raise LookupError(*rotation.thinking[:, 0])\n")
     with pytest.raises(LookupError) as seen:
         options = {"primer": f"{tmp_path}/spy.py:rows", "enable_thinking": False}
@@ -94,9 +97,9 @@ def test_hold_out_problem_leaves_out_one_row(tmp_path):
 )
 def test_a_part_is_known_by_the_problems_that_were_not_tried_too(format_1, texts, is_recognised):
     leave_out = LeaveOut(fitted([f"Problem {n}" for n in range(1000)], 10, format_1=format_1), "benchmark")
-    questions = [Question("part", text) for text in texts]
+    questions = [Question.of("part", text) for text in texts]
     leave_out.recognise(questions)
-    assert len(leave_out.rows_for(questions[-1])) == (5 if is_recognised else 15)
+    assert len(leave_out.rows_left([questions[-1]])) == (5 if is_recognised else 15)
 
 
 @settings(max_examples=100, deadline=None, derandomize=True)
@@ -104,12 +107,40 @@ def test_a_part_is_known_by_the_problems_that_were_not_tried_too(format_1, texts
 def test_case_spacing_and_punctuation_never_hide_a_row(words, random):
     retyped = "".join(word.swapcase() + random.choice([" ", ", ", "\n", ". ", "? ", "\u2019 "]) for word in words)
     leave_out = LeaveOut(fitted([" ".join(words), "1"], 2), "problem")
-    assert 0 not in leave_out.rows_for(Question("new", retyped))
+    assert 0 not in leave_out.rows_left([Question.of("new", retyped)])
+
+
+def test_what_the_loader_takes_for_one_problem_is_left_out_as_one(tmp_path):
+    from r2t_lmeval.scoring.benchmarks import get_benchmark
+
+    def doc(question, options):
+        row = {"problem": question, "options": options, "answer": "red"}
+        (tmp_path / "one.jsonl").write_text(json.dumps(row))
+        return get_benchmark("custom", str(tmp_path / "one.jsonl")).load()[0]
+
+    orders = [["red", "blue", "green"], ["blue", "green", "red"], ["green", "red", "blue"]]
+    for order in orders:
+        leave_out = LeaveOut(fitted([doc("Which is warm?", order), "1"], 2), "problem")
+        for other in orders:
+            assert leave_out.rows_of([Question.of("new", doc("Which  is warm?", other))]) == {0}
+
+
+def test_inspect_holds_out_what_a_run_would(capsys, tmp_path):
+    from r2t_lmeval.cli import main
+
+    shouted = [Question.of("other", f"PROBLEM {n}!").origin for n in range(2)]  # Copies of two rows of `whole`.
+    rotation = fitted([f"Problem {n}" for n in range(10)], 10)
+    origins = [*rotation.provenance.origins[:13], *shouted]
+    provenance = dataclasses.replace(rotation.provenance, origins=origins)
+    Rotation.fit(rotation.inputs, rotation.thinking, provenance=provenance).save(tmp_path / "r")
+    assert main(["inspect", str(tmp_path / "r"), "--json"]) == 0
+    measured = json.loads(capsys.readouterr().out)["benchmarks"][0]["mean_only"]["mse"]
+    assert measured == pytest.approx(np.mean((rotation.thinking[10:13].mean(0) - rotation.thinking[:10]) ** 2))
 
 
 def test_signs_and_decimal_points_still_tell_problems_apart():
     texts = ["Compute 2+3", "Compute 2-3", "Compute 23", "Compute 2.3"]
-    assert len({Question("", text).origin.wording for text in texts}) == 4
+    assert len({Question.of("", text).origin.wording for text in texts}) == 4
 
 
 @pytest.mark.slow

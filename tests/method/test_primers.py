@@ -81,8 +81,10 @@ def test_shuffled_keeps_both_clouds_and_mismatches_every_pair():
 
     # The corners of a simplex can be turned onto each other in any order, so the fit shows which was paired with which.
     rotation = Rotation.fit(np.eye(8)[:6], np.eye(8)[:6] + 3)
-    priming = Priming(MethodSpec(primer="shuffled"), rotation)
-    images = [priming.primer_for(Question("b", "q"), 0.5 * row, seed=0).vectors[0].argmax() for row in rotation.inputs]
+    priming = Priming(Method(MethodSpec(primer="shuffled"), rotation))
+    images = [
+        priming.primer_for(Question.of("b", "q"), 0.5 * row, seed=0).vectors[0].argmax() for row in rotation.inputs
+    ]
     assert sorted(images) == list(range(6))
     assert all(image != row for row, image in enumerate(images))
 

@@ -31,15 +31,16 @@ SETTINGS = resolve_settings({"max_gen_toks": 32768}, transformers.GenerationConf
 TOKENIZERS = {"whole": tiny.make_tokenizer(), "pieces": tiny.make_tokenizer(think_tokens=False)}
 
 
-def composer_for(tokenizer, context_length, rotation, **options):
-    weights = SimpleNamespace(check_fits=lambda rotation: None, mix_tokens=None)
-    return RequestBuilder.create(Method.load(rotation, **options), weights, tokenizer, context_length)
+def builder_for(tokenizer, context_length, rotation, **options):
+    return RequestBuilder(
+        Method.load(rotation, **options), SimpleNamespace(name="m", width=tiny.WIDTH), tokenizer, context_length, {}
+    )
 
 
-def compose(composer, question="Q"):
-    text = composer.chat.render([{"role": "user", "content": question}], thinking=composer.thinking)
-    prompt = Prompt(text, Question("b", question), SETTINGS)
-    return text, composer.compose([prompt], lambda _: [np.ones(tiny.WIDTH)], seed=0)[0][0]
+def compose(builder, question="Q"):
+    text = builder.chat.render([{"role": "user", "content": question}], thinking=builder.thinking)
+    prompt = Prompt(text, Question.of("b", question), SETTINGS)
+    return text, builder.requests(prompt, builder.bare_context(prompt), np.ones(tiny.WIDTH), seed=0)[0]
 
 
 def test_every_real_template_gives_exactly_one_opener(shared):
@@ -49,36 +50,36 @@ def test_every_real_template_gives_exactly_one_opener(shared):
         gemma = "gemma" in path.parent.name
         chat = Chat(tiny.make_tokenizer(path.read_text(), gemma=gemma))
         opener, closer = ("<|channel>thought\n", "\n<channel|>") if gemma else ("<think>\n", "\n</think>")
-        assert composer_for(chat.tokenizer, 4096, None).thinking == (
+        assert builder_for(chat.tokenizer, 4096, None).thinking == (
             f"{path.parent.name}/{path.name}" in THINKS_BY_DEFAULT
         )
         always = path.parent.name in ("DeepSeek-R1-Distill-Qwen", "Phi-4-reasoning-plus", "Qwen3-4B-Thinking-2507")
-        assert composer_for(chat.tokenizer, 4096, None, enable_thinking=False).thinking == always
+        assert builder_for(chat.tokenizer, 4096, None, enable_thinking=False).thinking == always
         for thinking in (True, False):
             question = f"Is {opener} or {closer} text? QUESTION"
             text, primed = compose(
-                composer_for(chat.tokenizer, 4096, tiny.random_rotation(), enable_thinking=thinking), question
+                builder_for(chat.tokenizer, 4096, tiny.random_rotation(), enable_thinking=thinking), question
             )
             before, _, after = chat.tokenizer.decode(primed.context.tokens).partition("QUESTION")
             assert after.endswith(f"{opener}<pad>{closer}"), path
             assert (after.count(opener.strip()), after.count(closer.strip())) == (1, 1), path
             assert text.startswith(before)
-            _, plain = compose(composer_for(chat.tokenizer, 4096, None, enable_thinking=thinking), question)
+            _, plain = compose(builder_for(chat.tokenizer, 4096, None, enable_thinking=thinking), question)
             assert chat.tokenizer.decode(plain.context.tokens) == text
             assert plain.context.prompt == primed.context.prompt
 
 
 def test_the_budget_shrinks_and_the_prompt_is_never_cut():
     chat = Chat(TOKENIZERS["whole"])
-    _, request = compose(composer_for(chat.tokenizer, 100, tiny.random_rotation()))
+    _, request = compose(builder_for(chat.tokenizer, 100, tiny.random_rotation()))
     assert len(request.context) + request.rules.budget == 100
     with pytest.raises(R2TError, match="never cut"):
-        compose(composer_for(chat.tokenizer, 100, None), "long " * 30)
+        compose(builder_for(chat.tokenizer, 100, None), "long " * 30)
 
 
 def test_typed_delimiters_decode_their_newlines():
-    composer = composer_for(TOKENIZERS["whole"], 100, None, think_open="[T]\\n", think_close="\\n[/T]")
-    assert (composer.delimiters.opener, composer.delimiters.closer) == ("[T]\n", "\n[/T]")
+    builder = builder_for(TOKENIZERS["whole"], 100, None, think_open="[T]\\n", think_close="\\n[/T]")
+    assert (builder.delimiters.opener, builder.delimiters.closer) == ("[T]\n", "\n[/T]")
 
 
 def test_the_request_beats_the_checkpoint_and_nothing_is_hidden():

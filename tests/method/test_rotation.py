@@ -15,7 +15,7 @@ from scipy.stats import ortho_group
 from r2t_lmeval import R2TError, Rotation
 from r2t_lmeval.method import geometry, rotation_file
 from r2t_lmeval.method.leave_out import Question
-from r2t_lmeval.method.primer import Priming
+from r2t_lmeval.method.primer import Method, Priming
 from r2t_lmeval.method.rotation_file import Provenance, Source
 from r2t_lmeval.method.spec import MethodSpec
 
@@ -26,7 +26,7 @@ def cones(rows, width, seed=0):
 
 
 def labelled(benchmarks, width=16, **options):
-    origins = [Question(name, f"problem {index}").origin for index, name in enumerate(benchmarks)]
+    origins = [Question.of(name, f"problem {index}").origin for index, name in enumerate(benchmarks)]
     sources = [Source(name, name, 30, benchmarks.count(name)) for name in dict.fromkeys(benchmarks)]
     provenance = Provenance("m", {}, "m", "reasoning", "<think>\n", "\n</think>", "", sources, origins)
     return Rotation.fit(*cones(len(origins), width), provenance=provenance, **options)
@@ -85,16 +85,16 @@ def test_dataset_means_are_appendix_a2s_rows():
 
 def test_a_request_is_primed_without_its_benchmark_and_without_its_problem():
     rotation = labelled(["a"] * 4 + ["b"] * 4 + ["c"] * 4)
-    primer = Priming(MethodSpec(), rotation).primer_for(Question("a", " problem\n5 "), np.ones(16), seed=0)
+    primer = Priming(Method(MethodSpec(), rotation)).primer_for(Question.of("a", " problem\n5 "), np.ones(16), seed=0)
     kept = [4, 6, 7, 8, 9, 10, 11]
     expected = Rotation.fit(rotation.inputs[kept], rotation.thinking[kept]).apply(np.ones(16))
     np.testing.assert_array_equal(primer.vectors[0], expected.astype(np.float32))
     with pytest.raises(R2TError, match="Too few rows"):
-        Priming(MethodSpec(), labelled(["a"] * 4)).primer_for(Question("a", "new"), np.ones(16), seed=0)
+        Priming(Method(MethodSpec(), labelled(["a"] * 4))).primer_for(Question.of("a", "new"), np.ones(16), seed=0)
 
 
 def vector(rotation, query, seed=1, **arguments):
-    return Priming(MethodSpec(**arguments), rotation).primer_for(Question("a", "q"), query, seed).vectors[0]
+    return Priming(Method(MethodSpec(**arguments), rotation)).primer_for(Question.of("a", "q"), query, seed).vectors[0]
 
 
 def test_controls():
@@ -196,8 +196,8 @@ def test_nearest_is_the_limit_of_procrustes_pulled_towards_the_identity(rows, wi
 
 def test_a_second_variant_of_a_benchmark_does_not_undo_what_the_first_left_out():
     rotation = labelled(["copy"] * 4 + ["b"] * 4)
-    priming = Priming(MethodSpec(primer="mean"), rotation)
-    priming.prepare([Question("whole", f"problem {index}") for index in range(4)])
-    priming.prepare([Question("whole", "something else")])
-    primer = priming.primer_for(Question("whole", "another of its problems"), np.ones(16), seed=0)
+    priming = Priming(Method(MethodSpec(primer="mean"), rotation))
+    priming.prepare([Question.of("whole", f"problem {index}") for index in range(4)])
+    priming.prepare([Question.of("whole", "something else")])
+    primer = priming.primer_for(Question.of("whole", "another of its problems"), np.ones(16), seed=0)
     np.testing.assert_allclose(primer.vectors[0], rotation.thinking[4:].mean(axis=0), rtol=1e-6)
