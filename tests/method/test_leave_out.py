@@ -128,14 +128,14 @@ def test_what_the_loader_takes_for_one_problem_is_left_out_as_one(tmp_path):
 def test_inspect_holds_out_what_a_run_would(capsys, tmp_path):
     from r2t_lmeval.cli import main
 
-    shouted = [Question.of("other", f"PROBLEM {n}!").origin for n in range(2)]  # Copies of two rows of `whole`.
+    shouted = Question.of("other", "PROBLEM 3!").origin  # A copy of a row of `whole`.
     rotation = fitted([f"Problem {n}" for n in range(10)], 10)
-    origins = [*rotation.provenance.origins[:13], *shouted]
+    origins = [*rotation.provenance.origins[:14], shouted]
     provenance = dataclasses.replace(rotation.provenance, origins=origins)
     Rotation.fit(rotation.inputs, rotation.thinking, provenance=provenance).save(tmp_path / "r")
     assert main(["inspect", str(tmp_path / "r"), "--json"]) == 0
     measured = json.loads(capsys.readouterr().out)["benchmarks"][0]["mean_only"]["mse"]
-    assert measured == pytest.approx(np.mean((rotation.thinking[10:13].mean(0) - rotation.thinking[:10]) ** 2))
+    assert measured == pytest.approx(np.mean((rotation.thinking[10:14].mean(0) - rotation.thinking[:10]) ** 2))
 
 
 def test_signs_and_decimal_points_still_tell_problems_apart():
