@@ -9,19 +9,24 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from r2t_lmeval.analysis.identity import Line
 from r2t_lmeval.analysis.manifest import BASELINE, R2T, Cell, Manifest, Status
 from r2t_lmeval.analysis.runs import find_results
 from r2t_lmeval.method.spec import CONTROLS
 
+Line = dict[str, Any]  # Of a samples file.
+
 DATE = "2026-01-02T03-04-05.678901"
 SAMPLING = {"do_sample": True, "max_gen_toks": 32768, "until": [], "temperature": 0.6, "top_p": 0.95, "top_k": 20}
 ACCURACY = {"metric": "acc", "aggregation": "mean"}
+IDENTITY = {"config": {"rms_norm_eps": 1e-6}, "compute_dtype": "bfloat16", "adapters": "", "custom_code": ""}
 CONDITIONS: dict[str, dict[str, Any]] = {
     BASELINE: {},
     R2T: {"primer": "rotated", "solver": "nearest"},
     "solver=svd": {"primer": "rotated", "solver": "svd"},
     **{primer: {"primer": primer} for primer in ("soft", "mean", "random", "empty")},
+    "nothinking": {"rotation": "none", "think_text": "Done."},
+    "cot": {"rotation": "none", "system_instruction": "Think step by step."},
+    "hot": {"rotation": "none", "gen_kwargs": {"temperature": 1.0}},
 }
 
 
@@ -33,7 +38,7 @@ def sample_lines(
         prompt = f"{preamble}What is {doc_id} times 7?"
         answers = [f"{answer} It is {doc_id * 7 + 1 - mark}." for mark in marks]
         metrics = {"acc": fmean(marks), "tokens": len(trace) // 4, "truncated": 0.0}
-        ending = {"trace": trace, "tokens": metrics["tokens"], "finish_reason": "stop", "unclosed": False}
+        ending = {"trace": trace, "tokens": metrics["tokens"], "finish_reason": "stop", "right_when_cut": []}
         yield {
             "doc_id": doc_id,
             "doc": {"id": str(doc_id), "problem": prompt, "prompt": prompt, "answer": str(doc_id * 7), "test": tests},
@@ -44,12 +49,14 @@ def sample_lines(
             "filter": "none",
             "metrics": list(metrics),
             **metrics,
-            "generations": [{"acc": mark, "extracted": str(doc_id * 7 + 1 - mark), **ending} for mark in marks],
+            "generations": [
+                {"acc": mark, "extracted": str(doc_id * 7 + 1 - mark), "vote": mark, **ending} for mark in marks
+            ],
         }
 
 
 def write_run(
-    folder: Path, tasks: dict[str, Iterable[Line]], *, mode: str = "base", primer: str | None = None, **r2t: Any
+    folder: Path, tasks: dict[str, Iterable[Line]], *, mode: str = "base", weights: str = "0123abcd", **r2t: Any
 ) -> Path:
     """Write a run under `folder`, as `--output_path folder` would, and return the path of its results file."""
     folder = folder / "org__model"
@@ -75,9 +82,10 @@ def write_run(
         "config": {
             "model": "hf-r2t",
             "model_args": {"pretrained": "org/model"},
-            "model_weights": "0123abcd",
+            "model_weights": weights,
+            "model_identity": {"weights": weights, **IDENTITY},
             "model_dtype": "torch.bfloat16",
-            "r2t": {"mode": mode, "primer": primer, "chat_template_applied": True, "sampling": sampling, **r2t},
+            "r2t": {"mode": mode, "rotation": r2t.get("primer") and "r.safetensors", "sampling": sampling, **r2t},
         },
     }
     path = folder / f"results_{DATE}.json"
@@ -88,7 +96,8 @@ def write_run(
 def write_cell(study: Path, task: str, mode: str, condition: str, lines: Iterable[Line], **recorded: Any) -> Cell:
     """`condition` is one of CONDITIONS, and `recorded` overrides what the run says of itself."""
     folder, arguments = f"{task}/{mode}-{condition}", CONDITIONS[condition]
-    write_run(study / folder, {task: lines}, **{"mode": mode, **arguments, **recorded})
+    method = {name: value for name, value in arguments.items() if name != "rotation"}
+    write_run(study / folder, {task: lines}, **{"mode": mode, "weights": study.name, **method, **recorded})
     finished = {
         "status": "finished",
         "folder": folder,
@@ -101,7 +110,7 @@ def write_cell(study: Path, task: str, mode: str, condition: str, lines: Iterabl
 def planned_cell(task: str, mode: str, condition: str, status: Status = "pending") -> Cell:
     arguments = CONDITIONS[condition]
     fields = {"task": task.removeprefix("r2t_"), "lm_eval_task": task, "mode": mode, "condition": condition}
-    control = arguments.get("primer") in CONTROLS
+    control = arguments.get("primer") in CONTROLS or arguments.get("rotation") == "none"
     return Cell.model_validate(fields | {"arguments": arguments, "control": control, "status": status})
 
 

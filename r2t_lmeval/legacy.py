@@ -109,3 +109,20 @@ def upgrade_record(record: Json) -> Json:
     """Up to 0.2, a primed run that thought in Base mode was recorded as Reasoning."""
     asked = record.get("mode_asked", record["mode"])
     return record | {"mode_asked": asked, "mode": asked if record.get("rotation") else record["mode"]}
+
+
+def upgrade_manifest(fields: Json) -> Json:
+    """A study.json of format 1 named a finished cell by its primer and solver, the main solver first."""
+    common = {"layout": fields.pop("layout"), "pairs": fields.pop("pairs")}
+    main_solver = next((cell["solver"] for cell in fields["cells"] if cell["solver"]), None)
+    for cell in fields["cells"]:
+        primer, solver = cell.pop("primer"), cell.pop("solver")
+        if primer is None:
+            cell.update(condition="baseline")
+        elif solver:
+            name = "R2T" if solver == main_solver else f"R2T ({solver})"
+            cell.update(condition=name, arguments={"primer": primer, "solver": solver, **common})
+        else:
+            cell.update(condition=primer, arguments={"primer": primer, **common}, control=True)
+        cell.update(status="finished")
+    return fields

@@ -1,5 +1,6 @@
 note: >-
   Sampling follows the paper's Table 2. The weights are NF4, as in appendix A.3.
+  The paper names no token budget: the 32,768 here is ours.
 model: google/gemma-4-31B-it
 model_args: {dtype: bfloat16, quantize: nf4}
 gen_kwargs: {temperature: 1.0, top_k: 64, top_p: 0.95}

@@ -1,5 +1,6 @@
 note: >-
   Sampling follows the paper's Table 2. MATH-Vision is primed by a rotation fitted on the four text tasks.
+  The paper names no token budget: the 32,768 here is ours.
 model: google/gemma-4-E4B-it
 model_args: {dtype: bfloat16}
 gen_kwargs: {temperature: 1.0, top_k: 64, top_p: 0.95}

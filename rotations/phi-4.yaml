@@ -1,6 +1,7 @@
 note: >-
   Sampling follows the paper's Table 2. The base model is greedy, so it is run once per problem. The reasoning
   model's card is reported to recommend temperature 0.8 and top_k 50, not 0.6 and 20.
+  The paper names no token budget: the 32,768 here is ours.
 model: microsoft/phi-4
 reasoning_model: microsoft/Phi-4-reasoning-plus
 model_args: {dtype: bfloat16}

@@ -1,5 +1,6 @@
 note: >-
   Sampling follows the paper's Table 2. The thinking model's card recommends temperature 0.6, not 1.0.
+  The paper names no token budget: the 32,768 here is ours.
 model: Qwen/Qwen3-4B-Instruct-2507
 reasoning_model: Qwen/Qwen3-4B-Thinking-2507
 model_args: {dtype: bfloat16}

@@ -1,136 +1,214 @@
-"""The plain sentences that open a report: did it help, by how much, and was it the rotation or just any vector?"""
+"""What the cells of a report show: every contrast, and the plain sentences that open the report."""
 
-from collections.abc import Iterator, Sequence
-from statistics import fmean
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
-from r2t_lmeval.analysis.contrast import BETTER, UNCLEAR, WORSE
-from r2t_lmeval.analysis.findings import Findings
-from r2t_lmeval.analysis.pooled import Pooled, PooledFindings
-from r2t_lmeval.analysis.statistics import ALPHA, Effect
-from r2t_lmeval.analysis.studies import STATUS_TEXT, main_arguments
-from r2t_lmeval.analysis.wording import counted, listed, number, p_value
+from r2t_lmeval.analysis.compare import BETTER, NOT_BASE, STATUS_TEXT, UNCLEAR, WORSE, Contrast, Pair, judge
+from r2t_lmeval.analysis.confounds import SUMMARIES, Confound
+from r2t_lmeval.analysis.manifest import BASELINE, R2T
+from r2t_lmeval.analysis.samples import Arm, Study
+from r2t_lmeval.analysis.statistics import ALPHA
+from r2t_lmeval.analysis.tables import counted, listed, number, p_value, whole
+from r2t_lmeval.engines.settings import BUDGET_NAMES
+from r2t_lmeval.method.spec import MODES
 
 VERBS = {BETTER: "helped", WORSE: "did harm", UNCLEAR: "made no clear difference"}
 MARGIN_VERBS = {BETTER: "beat", WORSE: "lost to", UNCLEAR: "could not be told from"}
-# These controls keep all of the primer but the rotation's fit to the problem.
-TESTS_OF_THE_ROTATION = {"mean", "shuffled"}
+TESTS_OF_THE_ROTATION = ("mean", "shuffled")  # They keep all of the primer but the rotation's fit to the problem.
+MOST_NAMED = 3  # The tables have the rest.
+# The two modes of a study may have their own checkpoints, prompts and settings.
+BETWEEN_MODES = SUMMARIES.keys() - {"dtype", "quantisation", "backend", "grading"}
+THOUGHT = Confound("mode", NOT_BASE, "the unprimed model wrote traces with thinking off, so this is not Base mode.")
 
 
-def conclude(findings: Findings, pooled: PooledFindings) -> list[str]:
+@dataclass(frozen=True)
+class Findings:
+    arms: list[Arm]
+    # By table. Each is one family for Holm's correction, so that adding a condition does not weaken the main verdicts.
+    families: dict[str, list[Contrast]]
+
+    @classmethod
+    def of(cls, arms: list[Arm]) -> "Findings":
+        cells = {(arm.study, *arm.cell.key): arm for arm in arms}
+
+        def beside(arm: Arm, condition: str, modes: Iterable[str]) -> Arm | None:
+            return next(filter(None, (cells.get((arm.study, arm.cell.task, mode, condition)) for mode in modes)), None)
+
+        pairs: dict[str, list[Pair]] = {"differences": [], "controls": [], "conditions": [], "headline": []}
+        for arm in arms:
+            mode, condition = arm.cell.mode, arm.cell.condition
+            if condition != BASELINE and (baseline := beside(arm, BASELINE, [mode, *MODES])):
+                pairs["differences" if condition == R2T else "conditions"].append(_pair(baseline, arm))
+            # Where R2T derailed, a row for the control would seem to say that the control had.
+            if arm.cell.control and (rotated := beside(arm, R2T, [mode])) and rotated.status != "derailed":
+                pairs["controls"].append(_pair(arm, rotated))
+            if (mode, condition) == ("base", R2T) and (reasoning := beside(arm, BASELINE, ["reasoning"])):
+                pairs["headline"].append(_pair(reasoning, arm, BETWEEN_MODES))
+        families = {name: judge(Contrast([pair]) for pair in each) for name, each in pairs.items()}
+        families |= {"pooled" if name == "differences" else f"pooled-{name}": pool(pairs[name]) for name in pairs}
+        several = len({arm.study for arm in arms}) > 1
+        families["pooled-studies"] = pool(pairs["differences"] if several else [], lambda arm: [arm.study.label])
+        families["groups"] = pool(pairs["differences"] + pairs["conditions"], _groups, is_group=True)
+        return cls(arms, families)
+
+    @cached_property
+    def studies(self) -> list[Study]:
+        return list(dict.fromkeys(arm.study for arm in self.arms))
+
+    @cached_property
+    def modes(self) -> list[str]:
+        return sorted({arm.cell.mode for arm in self.arms})
+
+    def study_label(self, study: Study) -> dict[str, str]:
+        """Tables name the study only where there are several."""
+        return {"Study": study.label} if len(self.studies) > 1 else {}
+
+    def labels(self, arm: Arm) -> dict[str, str]:
+        return {"Task": arm.cell.task} | self.study_label(arm.study)
+
+
+def _pair(baseline: Arm, treated: Arm, intended: Iterable[str] = ()) -> Pair:
+    """What either condition sets for itself is intended."""
+    kinds = set(intended)
+    for arguments in (baseline.arguments, treated.arguments):
+        kinds |= {"prompts"} if "system_instruction" in arguments else set()
+        kinds |= {"budget" if name in BUDGET_NAMES else "sampling" for name in arguments.get("gen_kwargs", ())}
+    # A system instruction can make a model think, and that is then its effect.
+    pair = Pair(baseline, treated, kinds | ({"mode"} if baseline.cell.mode == treated.cell.mode else set()))
+    if baseline.cell.condition == BASELINE and baseline.ran_as_reasoning:
+        pair.confounds.append(THOUGHT)
+        pair.intended = [each for each in pair.intended if each.kind != "mode"]
+    return pair
+
+
+def _groups(arm: Arm) -> list[str]:
+    return [name for name, tasks in arm.study.groups.items() if arm.cell.task in tasks]
+
+
+def pool(
+    pairs: Iterable[Pair], parts: Callable[[Arm], list[str]] = lambda arm: [""], *, is_group: bool = False
+) -> list[Contrast]:
+    """Pool the pairs that set the same two treatments against each other, within each of their `parts`."""
+    pools: dict[tuple[str, str, str], list[Pair]] = {}
+    for pair in sorted(pairs, key=lambda pair: pair.treated.cell.mode):
+        for part in parts(pair.treated):
+            pools.setdefault((part, pair.treated.name, pair.baseline.name), []).append(pair)
+    return judge(Contrast(each, pooled=True, part=key[0], is_group=is_group) for key, each in pools.items())
+
+
+def conclude(findings: Findings) -> list[str]:
     """A paragraph for each mode, between any remarks on the whole."""
-    paragraphs = list(_progress(findings))
+    arms, families = findings.arms, findings.families
+    paragraphs = []
+    if pending := sum(arm.status == "pending" for arm in arms):
+        paragraphs.append(f"This report is provisional: {pending} of {counted(len(arms), 'cell')} are not finished.")
     for mode in findings.modes:
-        main = next((each for each in pooled.main if each.mode == mode), None)
-        others = [each for each in pooled.others if each.mode == mode]
-        sentences = [f"In {mode.capitalize()} mode, {_outcome(main, findings)}"]
-        if main:
-            sentences += _qualifications(main, findings)
-        if main and main.effect:
-            sentences += _against_controls(main, [each for each in pooled.margins if each.mode == mode])
-        paragraphs.append(" ".join([*sentences, *_other_conditions(others)]))
-    return [*paragraphs, *_hold_out(findings)]
-
-
-def _progress(findings: Findings) -> Iterator[str]:
-    if pending := sum(result.status == "pending" for result in findings.results):
-        yield f"This report is provisional: {pending} of {counted(len(findings.results), 'cell')} are not finished."
-
-
-def _outcome(main: Pooled | None, findings: Findings) -> str:
-    if main is None:
-        return "R2T was not run beside a baseline."
-    if main.outcome == STATUS_TEXT["derailed"]:
-        return "R2T derailed the model when it was probed, so it was left out and has no score."
-    if main.effect is None:
-        return f"there is no pooled verdict on R2T ({main.outcome})."
-    effect, used = main.effect, main.used
-    scope = [counted(len({row.subject.cell.task for row in used}), "task")]
-    if len(findings.studies) > 1:
-        scope.append(counted(len({row.subject.study.manifest.models[row.subject.cell.mode] for row in used}), "model"))
-    p = f"p = {p_value(effect.p)}".replace("= <", "< ")
-    return (
-        f"R2T {VERBS[main.outcome]}: {_points(effect.delta.mean)} points (95% interval {_points(effect.delta.low)} to "
-        f"{_points(effect.delta.high)}, {p}), over {listed(scope)} ({counted(effect.n, 'problem')})."
-    )
-
-
-def _qualifications(main: Pooled, findings: Findings) -> Iterator[str]:
-    if main.effect is None:
-        return
-    if main.outcome == UNCLEAR:
-        yield _why_unclear(main.effect)
-    for reason, rows in main.left_out.items():
-        if reason != STATUS_TEXT["pending"]:
-            names = (" of ".join(findings.row_labels(row.subject)) for row in rows)
-            yield f"That is without {listed(names)} ({reason})."
-    if any(row.subject.probe and row.subject.probe.derailed for row in main.used):
-        yield "The probe had found that R2T derails the model."
-    if stopped := [row.contrast for row in main.used if row.contrast and row.contrast.stopped_thinking]:
-        before = fmean(contrast.baseline.traced or 0 for contrast in stopped)
-        after = fmean(contrast.treated.traced or 0 for contrast in stopped)
-        where = "" if len(stopped) == len(main.used) else f" in {len(stopped)} of {len(main.used)} runs"
-        yield (
-            f"The model largely stopped thinking{where}: {after:.0%} of the primed samples wrote a trace, against "
-            f"{before:.0%} without the primer. That is not reasoning with R2T."
+        mains = [each for each in families["pooled"] if each.treated.cell.mode == mode]
+        others = [each for each in families["pooled-conditions"] if each.treated.cell.mode == mode]
+        opening = f"In {mode.capitalize()} mode,"
+        texts = [" ".join([opening, *_on_r2t(main, findings)]) for main in mains]
+        texts = texts or [f"{opening} R2T was not run beside a baseline."]
+        paragraphs += [*texts[:-1], " ".join([texts[-1], *_on_other_conditions(others, is_all=not mains)])]
+    for headline in (each for each in families["pooled-headline"] if each.verdict):
+        reasoning, primed = (whole(side.get("tokens")) for side in headline.means)
+        paragraphs.append(
+            f"{headline.treated.name} {MARGIN_VERBS[headline.outcome]} Reasoning ({_points(headline)} points), with "
+            f"{primed} tokens per sample against {reasoning}."
         )
-
-
-def _why_unclear(effect: Effect) -> str:
-    if effect.p <= ALPHA:
-        return "That would be significant alone, but is not once both modes are allowed for."
-    if effect.detectable is None:
-        return "A study this small could detect nothing."
-    return f"A study of this size would probably miss an effect below {number(effect.detectable, True)} points."
-
-
-def _against_controls(main: Pooled, margins: Sequence[Pooled]) -> Iterator[str]:
-    tested = [each for each in margins if each.effect]
-    helped = main.outcome == BETTER
-    if not tested:
-        yield "There is no control to tell the rotation from any other vector."
-        return
-    clauses = (f"{MARGIN_VERBS[outcome]} {_named(group)}" for outcome, group in _by_outcome(tested).items())
-    yield f"Against the controls, R2T {', and '.join(clauses)}."
-    primers = {row.subject.arguments.get("primer") for each in tested for row in each.used}
-    if any(each.outcome != BETTER for each in tested):
-        if helped:
-            yield "So the gain cannot be credited to the rotation."
-    elif helped and primers & TESTS_OF_THE_ROTATION:
-        yield "So the gain comes from the rotation, and not from just any vector."
-    elif helped and primers != {"empty"}:
-        yield "So not just any vector will do. The mean control would tell whether the rotation itself matters."
-    elif helped:
-        yield "No control had a vector, so any vector might do as well."
-
-
-def _other_conditions(others: Sequence[Pooled]) -> Iterator[str]:
-    """Controls that changed nothing are left to the tables."""
-    tested = [each for each in others if each.effect]
-    notable = [each for each in tested if each.outcome != UNCLEAR or not each.rows[0].subject.cell.control]
-    if notable:
-        clauses = (f"{_named(group)} {VERBS[outcome]}" for outcome, group in _by_outcome(notable).items())
-        yield f"Against no primer, {'; '.join(clauses)}."
-    if derailed := [each.condition for each in others if STATUS_TEXT["derailed"] in each.left_out]:
-        yield f"Left out where the probe found the model derailed: {listed(derailed)}."
-
-
-def _hold_out(findings: Findings) -> Iterator[str]:
-    main = {study.label: main_arguments(findings.results, study) for study in findings.studies}
-    if studies := [label for label, arguments in main.items() if arguments["hold_out"] == "problem"]:
-        yield (
+    own_rows = (arm for arm in arms if arm.cell.condition == R2T and arm.arguments["hold_out"] == "problem")
+    if studies := dict.fromkeys(arm.study.label for arm in own_rows):
+        paragraphs.append(
             f"In {listed(studies)}, only each problem's own row was left out of its rotation (hold_out=problem). "
             "The paper leaves out the whole benchmark."
         )
+    return paragraphs
 
 
-def _by_outcome(pooled: Sequence[Pooled]) -> dict[str, list[Pooled]]:
-    groups = {outcome: [each for each in pooled if each.outcome == outcome] for outcome in VERBS}
-    return {outcome: group for outcome, group in groups.items() if group}
+def _on_r2t(main: Contrast, findings: Findings) -> Iterator[str]:
+    name, effect = main.treated.label, main.effect
+    if effect is None:
+        derailed = f"{name} derailed the model when it was probed, so it was left out and has no score."
+        is_derailed = main.outcome == STATUS_TEXT["derailed"]
+        yield derailed if is_derailed else f"there is no pooled verdict on {name} ({main.outcome})."
+        return
+    scope = [counted(len({task for task, *_ in main.units}), "task")]
+    scope += [counted(len({pair.model for pair in main.used}), "model")] if len(findings.studies) > 1 else []
+    low, high = (number(end, sign="+") for end in (effect.delta.low, effect.delta.high))
+    p = f"p = {p_value(effect.p)}".replace("= <", "< ")
+    yield (
+        f"{name} {VERBS[main.outcome]}: {_points(main)} points (95% interval {low} to {high}, {p}), "
+        f"over {listed(scope)} ({counted(effect.n, 'problem')})."
+    )
+    if effect.p > ALPHA and effect.detectable is None:
+        yield "A study this small could detect nothing."
+    elif effect.p > ALPHA:
+        yield f"A study of this size would probably miss an effect below {number(effect.detectable)} points."
+    yield from main.remarks()
+    for reason, pairs in main.left_out.items():
+        if reason != STATUS_TEXT["pending"]:
+            names = (" of ".join(findings.labels(pair.treated).values()) for pair in pairs)
+            yield f"That is without {listed(names, MOST_NAMED)} ({reason})."
+    probes = [probe for pair in main.used if (probe := pair.treated.probe)]
+    if harm := [probe for probe in probes if probe.derailed or probe.disturbed]:
+        verb = "derails" if any(probe.derailed for probe in harm) else "disturbs"
+        yield f"The probe had found that R2T {verb} the model."
+    margins = findings.families["pooled-controls"]
+    yield from _on_controls(main, [each for each in margins if each.treated.name == main.treated.name])
 
 
-def _named(pooled: Sequence[Pooled]) -> str:
-    return listed(f"{each.condition} ({_points(each.effect.delta.mean)})" for each in pooled if each.effect)
+def _on_controls(main: Contrast, margins: Sequence[Contrast]) -> Iterator[str]:
+    tested = [each for each in margins if each.verdict]
+    if not tested:
+        yield f"There is no {'finished ' if margins else ''}control to tell the rotation from any other vector."
+        return
+    groups = _by_verdict(tested, lambda each: each.baseline.label)
+    clauses = (f"{MARGIN_VERBS[verdict]} {names}" for verdict, names in groups.items())
+    yield f"Against the controls, R2T {'; '.join(clauses)}."
+    if main.verdict != BETTER:
+        return
+    runs = {pair.treated for pair in main.used}
+    whole_ones = [each.baseline for each in tested if runs <= {pair.treated for pair in each.used}]
+    # A control speaks for the vector only if it differs from R2T in nothing else.
+    primers = {
+        arm.changes.get("primer")
+        for arm in whole_ones
+        if arm.changes | {"primer": 0} == main.treated.changes | {"primer": 0}
+    }
+    if any(each.verdict != BETTER for each in tested):
+        yield "So the gain cannot be credited to the rotation."
+    elif any(STATUS_TEXT["pending"] in each.left_out for each in margins):
+        yield "Until the controls are finished, the gain cannot be credited to the rotation."
+    elif primers & set(TESTS_OF_THE_ROTATION):
+        yield "So the gain comes from the rotation, and not from just any vector."
+    elif len(whole_ones) < len(tested):
+        yield "Not every control ran on every task and model, so the gain cannot yet be credited to the rotation."
+    elif primers - {"empty", None}:
+        yield "So not just any vector will do. The mean control would tell whether the rotation itself matters."
+    else:
+        yield "No control had a vector, so any vector might do as well."
 
 
-def _points(fraction: float) -> str:
-    return number(fraction, is_fraction=True, sign="+")
+def _on_other_conditions(others: Sequence[Contrast], *, is_all: bool) -> Iterator[str]:
+    """Controls that changed nothing are left to the tables, unless there is nothing else."""
+    notable = [
+        each for each in others if each.verdict and (is_all or each.verdict != UNCLEAR or not each.treated.cell.control)
+    ]
+    if groups := _by_verdict(notable, lambda each: each.treated.label):
+        yield f"Against the baseline, {'; '.join(f'{names} {VERBS[verdict]}' for verdict, names in groups.items())}."
+    if is_all and len(others) == 1:
+        yield from others[0].remarks()
+    if derailed := [each.treated.label for each in others if STATUS_TEXT["derailed"] in each.left_out]:
+        yield f"Left out where the probe found the model derailed: {listed(derailed, MOST_NAMED)}."
+
+
+def _by_verdict(contrasts: Sequence[Contrast], name: Callable[[Contrast], str]) -> dict[str, str]:
+    named = {
+        verdict: [f"{name(each)} ({_points(each)})" for each in contrasts if each.verdict == verdict]
+        for verdict in VERBS
+    }
+    return {verdict: listed(names, MOST_NAMED) for verdict, names in named.items() if names}
+
+
+def _points(contrast: Contrast) -> str:
+    return number(contrast.effect.delta.mean if contrast.effect else None, sign="+")

@@ -3,224 +3,250 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from r2t_lmeval.analysis.generation import ANSWER_BUDGET, TRACE_BUDGET, settings_in_force
-from r2t_lmeval.analysis.identity import without_addresses
-from r2t_lmeval.analysis.run_setup import Setup, is_on
-from r2t_lmeval.analysis.runs import Metric, TaskRun
-from r2t_lmeval.analysis.samples import LoggedProblem, filter_steps
+import pandas as pd
+
+from r2t_lmeval.analysis.runs import Json, Run, TaskRun, is_on, without_addresses
+from r2t_lmeval.analysis.samples import Arm
 from r2t_lmeval.engines.delimiters import FAMILIES
-from r2t_lmeval.method.spec import MethodSpec
+from r2t_lmeval.engines.settings import BUDGET_NAMES
 
-QUANTISATION_ARGS = (
-    "quantize",
-    "quantization",
-    "quantization_config",
-    "load_in_4bit",
-    "load_in_8bit",
-    "autogptq",
-    "gptqmodel",
-    "gguf_file",
-    "mixed_precision_dtype",
-)
-
-NamedValues = dict[str, Any]
+# What `--treatment` can name, and what is said when it differs.
+SUMMARIES = {
+    "model": "models differ",
+    "dtype": "dtypes differ",
+    "quantisation": "quantisation differs",
+    "mode": "modes differ",
+    "prompts": "prompts differ",
+    "grading": "grading differs",
+    "sampling": "sampling differs",
+    "backend": "back ends differ",
+    "budget": "budgets differ",
+    "context_length": "context lengths differ",
+    **{name: f"{name} differs" for name in ("think_open", "think_close", "chat_date")},
+}
+# The record's setup fields that matter only through the mode, the prompts or the like. Any other must simply agree.
+COMPARED_APART = {"backend", "arithmetic", "mode", "mode_asked", "enable_thinking"}
+COMPARED_APART |= {"chat_template_applied", "context_length", "sampling"}
+QUANTISATION_ARGS = ["quantize", "quantization", "quantization_config", "load_in_4bit", "load_in_8bit"]
+QUANTISATION_ARGS += ["autogptq", "gptqmodel", "gguf_file", "mixed_precision_dtype"]
+ANSWER_BUDGET, TRACE_BUDGET = "max_gen_toks", "max_trace_toks"
+DEFAULT_BUDGET = 256
+HIDDEN_TOP_K = 50
+NEUTRAL_SAMPLING = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
 
 
 @dataclass(frozen=True)
 class Confound:
+    kind: str
     summary: str  # Short enough for a table's cell.
     detail: str
 
 
-def find_confounds(baseline: TaskRun, treated: TaskRun, metric: Metric) -> list[Confound]:
-    found = [*_model(baseline.setup, treated.setup), *_prompts(baseline, treated), *_grading(baseline, treated, metric)]
-    if not (baseline.generative and treated.generative):
-        return found + _context(baseline, treated, budget=0)
-    found += _method(baseline.setup, treated.setup)
-    found += _generation(baseline, treated, metric)
-    for task, other, role in [(baseline, treated, "baseline"), (treated, baseline, "treated")]:
-        if other.setup.r2t and not task.setup.r2t:
-            found += _stock_traces(task, other, role)
+def find_confounds(baseline: Arm, treated: Arm) -> list[Confound]:
+    first, second = baseline.task, treated.task
+    assert first is not None
+    assert second is not None
+    found = _model(first.run, second.run) + _prompts(first, second, baseline.listings, treated.listings)
+    found += _grading(first, second, baseline.listings, treated.listings, baseline.metric)
+    budget = 0
+    if first.generative and second.generative:
+        found += _setup(first.run, second.run)
+        ours = _settings(first, second) | {"samples per problem": baseline.counts["samples"]}
+        theirs = _settings(second, first) | {"samples per problem": treated.counts["samples"]}
+        budgets = [{name: each.pop(name, None) for name in (ANSWER_BUDGET, TRACE_BUDGET)} for each in (ours, theirs)]
+        cure = f"Give both runs the same --gen_kwargs {ANSWER_BUDGET}=N, which bounds trace and answer together."
+        found += _unequal("budget", budgets[0], budgets[1], cure) + _unequal("sampling", ours, theirs)
+        if ours["do_sample"] or theirs["do_sample"]:
+            cure = "Their samplers are not the same; use one for both."
+            found += _differs("backend", "the back end", first.run.backend, second.run.backend, cure)
+        found += [*_stock_traces(first, second, "baseline"), *_stock_traces(second, first, "treated")]
+        budget = sum(filter(None, budgets[0].values()))
+    runs = first.run, second.run
+    lengths = [(run.record and run.record.context_length) or run.results.get("max_length") for run in runs]
+    # Characters stand in for the prompt's tokens, which are not logged and are seldom more.
+    if any(length and length < budget + baseline.listings["prompt_length"].max() for length in lengths):
+        found += _differs("context_length", "the context", lengths[0], lengths[1])
     return found
 
 
-def _unequal(
-    summary: str, first: NamedValues, second: NamedValues, *, known: bool = False, cure: str = ""
-) -> list[Confound]:
-    """Compare settings. With `known`, one that either run does not record is passed over."""
-    pairs = {key: (first.get(key), second.get(key)) for key in first | second}
+def _unequal(kind: str, first: Json, second: Json, cure: str = "") -> list[Confound]:
+    def shown(value: object) -> str:
+        return "not set" if value is None else repr(value) if str(value) != str(value).strip() else str(value)
+
     details = [
-        f"{key} is {_shown(one)} in the baseline and {_shown(other)} in the treated run"
-        for key, (one, other) in pairs.items()
-        if one != other and not (known and None in (one, other))
+        f"{key} is {shown(first.get(key))} in the baseline and {shown(second.get(key))} in the treated run"
+        for key in first | second
+        if first.get(key) != second.get(key)
     ]
-    return [Confound(summary, f"{'; '.join(details)}. {cure}".strip())] if details else []
+    summary = SUMMARIES.get(kind, f"{kind} differs")
+    return [Confound(kind, summary, f"{'; '.join(details)}. {cure}".strip())] if details else []
 
 
-def _shown(value: object) -> str:
-    if value is None:
-        return "not set"
-    text = str(value)
-    return text if text == text.strip() else repr(text)
+def _differs(kind: str, name: str, first: object, second: object, cure: str = "") -> list[Confound]:
+    """Compare one setting, unless either run does not record it."""
+    return [] if first is None or second is None else _unequal(kind, {name: first}, {name: second}, cure)
 
 
-def _model(first: Setup, second: Setup) -> list[Confound]:
-    def quantisation(setup: Setup) -> NamedValues:
-        return {key: str(setup.model_args[key]) for key in QUANTISATION_ARGS if is_on(setup.model_args.get(key))}
-
-    def dtype(setup: Setup) -> NamedValues:
-        return {"dtype": setup.config.get("model_dtype") or None}
-
-    return [
-        *_weights(first, second),
-        *_unequal("dtypes differ", dtype(first), dtype(second), known=True),
-        *_unequal("quantisation differs", quantisation(first), quantisation(second)),
-    ]
-
-
-def _weights(first: Setup, second: Setup) -> list[Confound]:
-    summary = "models differ"
-    if first.weights and second.weights:
-        return _unequal(summary, {"the weights' digest": first.weights}, {"the weights' digest": second.weights})
-    found = _unequal(summary, *_places("the model", (first, first.model), (second, second.model)))
-    for key in ("peft", "delta", "subfolder"):
-        found += _unequal(
-            summary, *_places(key, (first, first.model_args.get(key)), (second, second.model_args.get(key)))
-        )
-    for key in ("model_revision", "model_sha"):
-        revisions = ({key: setup.config.get(key) or None} for setup in (first, second))
-        found += _unequal(summary, *revisions, known=True)
-    return found[:1]
-
-
-def _places(label: str, *named: tuple[Setup, str | None]) -> list[NamedValues]:
-    """Two names as real folders if both can be found, and else as they were typed."""
-    folders = [name and setup.locate(str(name)) for setup, name in named]
-    typed = [name and Path(str(name)) for _, name in named]
-    return [{label: place} for place in (folders if all(folders) else typed)]
-
-
-def _prompts(baseline: TaskRun, treated: TaskRun) -> Iterator[Confound]:
-    changed = [
-        doc_id
-        for doc_id, problem in baseline.problems.items()
-        if problem.identity.prompt != treated.problems[doc_id].identity.prompt
-    ]
-    if not changed:
-        return
-    first, second = (
-        task.setup.templated or bool(task.generative and task.setup.r2t.get("chat_template_applied"))
-        for task in (baseline, treated)
-    )
-    if first != second:
-        yield Confound(
-            "chat templating differs",
-            f"only the {'baseline' if first else 'treated'} run's prompts went through the chat template. "
-            "Pass --apply_chat_template to both.",
-        )
-    else:
-        yield Confound(
-            "prompts differ",
-            f"on {len(changed)} of {len(baseline.problems)} problems, first on doc_id {changed[0]}. Use the same task "
-            "file, few-shot examples, system instruction and chat template.",
-        )
-
-
-def _grading(baseline: TaskRun, treated: TaskRun, metric: Metric) -> Iterator[Confound]:
-    def parts(task: TaskRun) -> NamedValues:
-        """None for what a run does not record."""
-        recorded = {"grader": task.metadata.get("grader"), "version": task.metadata.get("version")}
-        if task.graded_by_us:
-            return recorded
-        options = task.metric_entry(metric).copy()
-        options.pop("higher_is_better", None)
-        return recorded | {
-            "filter": without_addresses(filter_steps(task.config, metric.filter)),
-            "metric": without_addresses(options),
-            "process_results": without_addresses(task.config.get("process_results")),
+def _model(first: Run, second: Run) -> list[Confound]:
+    def traits(run: Run, other: Run) -> Json:
+        own, others = run.identity, other.identity
+        if not (own["weights"] and others["weights"]):
+            names = {key: _place(key, run, other) for key in ("the model", "peft", "delta", "subfolder")}
+            revisions = [
+                key for key in ("model_revision", "model_sha") if run.config.get(key) and other.config.get(key)
+            ]
+            return names | {key: run.config[key] for key in revisions}
+        return {
+            "the weights' digest": own["weights"],
+            "the adapters' digest": (own.get("adapters") or None) if "adapters" in others else None,
+            "custom code": own.get("custom_code") or None,
+            **{key: value for key, value in own.get("config", {}).items() if key in others.get("config", {})},
         }
 
-    first, second = parts(baseline), parts(treated)
-    changed = [name for name, part in first.items() if part and second.get(name) and part != second[name]]
-    # A filter that is a function is recorded by its name alone, but shows by what it makes of the same responses.
-    others = treated.by_filter[metric.filter]
-    filterings = [(each.filtering, others[key].filtering) for key, each in baseline.by_filter[metric.filter].items()]
-    if any(one and other and one[0] == other[0] and one != other for one, other in filterings):
-        changed.append("filter")
-    if changed:
-        yield Confound(
-            "grading differs",
-            f"the task's {' and '.join(dict.fromkeys(changed))} changed between the runs. Repeat the earlier one; "
-            "with its --use_cache, that generates nothing.",
+    def quantisation(run: Run) -> Json:
+        return {key: str(run.model_args[key]) for key in QUANTISATION_ARGS if is_on(run.model_args.get(key))}
+
+    return [
+        *_unequal("model", traits(first, second), traits(second, first)),
+        *_differs("dtype", "the dtype computed in", first.identity["compute_dtype"], second.identity["compute_dtype"]),
+        *_unequal("quantisation", quantisation(first), quantisation(second)),
+    ]
+
+
+def _place(key: str, run: Run, other: Run) -> Path | None:
+    """A model argument as a real folder if it can be found for both runs, and else as it was typed."""
+
+    def locate(each: Run) -> tuple[Path | None, Path | None]:
+        name = each.model if key == "the model" else each.model_args.get(key)
+        if not name:
+            return None, None
+        # lm-eval does not record where it ran. It was most likely somewhere above its output, or here.
+        typed = Path(str(name))
+        places = (base / typed for base in [*each.path.absolute().parents, Path.cwd()])
+        found = (place.resolve() for place in places if typed.is_absolute() or any(place.glob("*config.json")))
+        return typed, next(found, None)
+
+    typed, folder = locate(run)
+    return folder if folder and locate(other)[1] else typed
+
+
+def _prompts(first: TaskRun, second: TaskRun, ours: pd.DataFrame, theirs: pd.DataFrame) -> list[Confound]:
+    def is_templated(task: TaskRun) -> bool:
+        record = task.run.record
+        return bool(
+            task.run.results.get("chat_template") or (task.generative and record and record.chat_template_applied)
         )
 
+    changed = ours["doc_id"].to_numpy()[ours["prompt_hash"].to_numpy() != theirs["prompt_hash"].to_numpy()]
+    if not len(changed):
+        return []
+    if is_templated(first) != is_templated(second):
+        role = "baseline" if is_templated(first) else "treated"
+        detail = f"only the {role} run's prompts went through the chat template. Pass --apply_chat_template to both."
+        return [Confound("prompts", "chat templating differs", detail)]
+    detail = (
+        f"on {len(changed)} of {len(ours)} problems, first on doc_id {changed[0]}. Use the same task file, few-shot "
+        "examples, system instruction and chat template."
+    )
+    return [Confound("prompts", SUMMARIES["prompts"], detail)]
 
-def _method(first: Setup, second: Setup) -> list[Confound]:
-    found = _unequal("modes differ", {"mode": first.mode}, {"mode": second.mode}, known=True)
-    for name in MethodSpec.shared_fields():
-        # The mode is what enable_thinking came to. A run made before a field existed does not record it.
-        if name != "enable_thinking" and name in first.r2t and name in second.r2t:
-            found += _unequal(f"{name} differs", {name: first.r2t[name]}, {name: second.r2t[name]})
-    if not first.r2t and not second.r2t:
+
+def _grading(first: TaskRun, second: TaskRun, ours: pd.DataFrame, theirs: pd.DataFrame, metric: str) -> list[Confound]:
+    def parts(task: TaskRun) -> Json:
+        recorded = {"grader": task.metadata.get("grader"), "version": task.metadata.get("version")}
+        stock = {
+            "filter": task.filter_steps(metric.partition(",")[2]),
+            "metric": {key: value for key, value in task.metric_entry(metric).items() if key != "higher_is_better"},
+            "process_results": task.config.get("process_results"),
+        }
+        return recorded | ({} if task.graded_by_us else {name: without_addresses(stock[name]) for name in stock})
+
+    others = parts(second)
+    changed = [name for name, part in parts(first).items() if part and others.get(name) and part != others[name]]
+    # A filter that is a function is recorded by its name alone, but shows by what it makes of the same responses.
+    if first.generative and not first.graded_by_us and not second.graded_by_us:
+        agree = {name: ours[name].to_numpy() == theirs[name].to_numpy() for name in ("responses_hash", "filtered_hash")}
+        changed += ["filter"] if (agree["responses_hash"] & ~agree["filtered_hash"]).any() else []
+    detail = (
+        f"the task's {' and '.join(dict.fromkeys(changed))} changed between the runs. Repeat the earlier one; "
+        "with its --use_cache, that generates nothing."
+    )
+    return [Confound("grading", SUMMARIES["grading"], detail)] if changed else []
+
+
+def _setup(first: Run, second: Run) -> list[Confound]:
+    thought = any(run.record and run.record.mode != run.record.mode_asked for run in (first, second))
+    cause = "The unprimed model wrote traces although thinking was off." if thought else ""
+    found = _differs("mode", "mode", first.mode, second.mode, cause)
+    if first.record and second.record:
+        others = second.record.values("setup")
+        for name, value in first.record.values("setup").items():
+            found += [] if name in COMPARED_APART else _differs(name, name, value, others.get(name))
+    elif not first.record and not second.record:
         name = "think_end_token"
-        found += _unequal(f"{name} differs", {name: first.think_end_token}, {name: second.think_end_token})
+        found += _unequal(name, {name: first.think_end_token}, {name: second.think_end_token})
     return found
 
 
-def _generation(baseline: TaskRun, treated: TaskRun, metric: Metric) -> list[Confound]:
-    first, second = settings_in_force(baseline, treated, metric), settings_in_force(treated, baseline, metric)
-    first_budgets = {name: first.pop(name, None) for name in (ANSWER_BUDGET, TRACE_BUDGET)}
-    second_budgets = {name: second.pop(name, None) for name in (ANSWER_BUDGET, TRACE_BUDGET)}
-    cure = f"Give both runs the same --gen_kwargs {ANSWER_BUDGET}=N, which bounds the trace and the answer together."
-    found = _unequal("budgets differ", first_budgets, second_budgets, cure=cure)
-    found += _unequal("sampling differs", first, second)
-    if first["do_sample"] or second["do_sample"]:
-        backends = {"the back end": baseline.setup.backend}, {"the back end": treated.setup.backend}
-        found += _unequal("back ends differ", *backends, cure="Their samplers are not the same; use one for both.")
-    return found + _context(baseline, treated, budget=sum(filter(None, first_budgets.values())))
+def _settings(task: TaskRun, other: TaskRun) -> Json:
+    """The generation settings in force. A stock model records none, so its checkpoint's are read from the `other`."""
+    settings = _requested(task) | _recorded(task)
+    if not task.run.record:
+        asked = {*_requested(other), TRACE_BUDGET}
+        inherited = {key: value for key, value in _recorded(other).items() if key not in asked}
+        if task.run.backend != "hf":  # Only transformers reads the checkpoint's settings.
+            inherited = {key: value for key, value in NEUTRAL_SAMPLING.items() if key in inherited}
+        elif inherited.get("top_k") == 0:
+            inherited["top_k"] = HIDDEN_TOP_K
+        settings = inherited | settings
+    if settings.get("top_k") == -1:
+        settings["top_k"] = 0
+    return {key: value for key, value in settings.items() if settings["do_sample"] or key not in NEUTRAL_SAMPLING}
 
 
-def _context(baseline: TaskRun, treated: TaskRun, budget: int) -> list[Confound]:
-    first, second = baseline.setup.context_length, treated.setup.context_length
-    # Characters stand in for the prompt's tokens, which are not logged and are seldom more.
-    needed = budget + max(problem.prompt_length for problem in baseline.problems.values())
-    if first and second and min(first, second) < needed:
-        return _unequal("context lengths differ", {"the context": first}, {"the context": second})
-    return []
+def _requested(task: TaskRun) -> Json:
+    """The task's generation arguments, --gen_kwargs included, as lm-eval reads them."""
+    settings = dict(task.config.get("generation_kwargs") or {})
+    budgets = [budget for name in BUDGET_NAMES if (budget := settings.pop(name, None)) is not None]
+    settings[ANSWER_BUDGET] = int(budgets[0]) if budgets else DEFAULT_BUDGET
+    until = settings.get("until") or []
+    settings["until"] = sorted({until} if isinstance(until, str) else set(until))
+    if settings.get("do_sample") is None:
+        settings["do_sample"] = float(settings.get("temperature") or 0) > 0
+    return settings
+
+
+def _recorded(task: TaskRun) -> Json:
+    """What our models say was in force. Stop strings are left to the request: each model adds its own end token."""
+    recorded = task.run.record.sampling.get(task.name, {}) if task.run.record else {}
+    return {key: value for key, value in recorded.items() if key != "until"}
 
 
 def _stock_traces(stock: TaskRun, ours: TaskRun, role: str) -> Iterator[Confound]:
     """Where a stock model's traces were not scored as ours are: removed, and worth nothing if unfinished."""
-    setup, end_token = stock.setup, stock.setup.think_end_token
-    if not stock.shows_delimiters and "reasoning" not in (setup.mode, ours.setup.mode):
+    run, record, end_token = stock.run, ours.run.record, stock.run.think_end_token
+    if run.record or not record or not (stock.shows_delimiters or "reasoning" in (run.mode, record.mode)):
         return
 
     def confound(summary: str, fault: str) -> Confound:
-        cure = f"Run it with --model {ours.setup.backend}-r2t and rotation=none."
-        return Confound(summary, f"the {role} run used stock {setup.model_type}, which {fault}. {cure}")
+        cure = f"Run it with --model {ours.run.backend}-r2t and rotation=none."
+        return Confound("traces", summary, f"the {role} run used stock {run.model_type}, which {fault}. {cure}")
 
-    closer = str(ours.setup.r2t.get("think_close") or "").strip()
+    closer = str(record.method.get("think_close") or "").strip()
     recognised = [end_token] if end_token else [family.close_marker for family in FAMILIES]
-    # Our tasks have seen through think_end_token for as long as runs have recorded their weights.
-    zeroes_unfinished = stock.graded_by_us and (setup.weights or not end_token)
+    samples = stock.samples
+    # think_end_token removes finished traces. The rest show by an opener, unless the prompt had it or it was dropped.
+    hidden = (
+        samples["prompt_opens"] | end_token.isdigit() if end_token else samples["prompt_opens"] & ~samples["closed"]
+    )
     if closer and closer not in recognised and not str(end_token).isdigit():
         yield confound("think_close differs", f"did not end its traces at {closer}")
     elif not stock.graded_by_us and not end_token:
         yield confound("traces were graded", "leaves its traces in its answers without think_end_token")
-    elif any(_may_be_unfinished(problem, end_token) for problem in stock.problems.values()):
-        if not zeroes_unfinished:
+    elif (samples["opened"] | hidden).any():
+        # Our tasks have seen through think_end_token for as long as runs have recorded their weights.
+        if not stock.graded_by_us or (end_token and not run.identity["weights"]):
             yield confound("traces may be unfinished", "grades unfinished thinking as an answer here")
         elif (stock.config.get("generation_kwargs") or {}).get("until"):
             yield confound("traces may be unfinished", "ends a trace at a stop string")
-
-
-def _may_be_unfinished(problem: LoggedProblem, end_token: str | None) -> bool:
-    markers = problem.markers
-    if markers.opened:
-        return True
-    if end_token:
-        # Finished traces are gone. The rest show by their opener, unless the prompt had it or decoding dropped it.
-        return markers.prompt_ends_open or end_token.isdigit()
-    return markers.prompt_ends_open and markers.closed < problem.samples

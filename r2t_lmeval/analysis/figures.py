@@ -1,33 +1,31 @@
-"""The report's figures. Importing matplotlib takes a second, so only a report that is being written does it."""
+"""The report's figures."""
 
 import io
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from itertools import cycle
 
-import numpy as np
-from matplotlib import style
-from matplotlib.axes import Axes
+import pandas as pd
+from matplotlib import colormaps, style
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
-from r2t_lmeval.analysis import manifest as report_files
-from r2t_lmeval.analysis.findings import Findings
+from r2t_lmeval.analysis import manifest as files
+from r2t_lmeval.analysis.conclusion import Findings, pool
 from r2t_lmeval.analysis.manifest import BASELINE, R2T
-from r2t_lmeval.analysis.pooled import Pooled, PooledFindings, pool
-from r2t_lmeval.analysis.statistics import Estimate
-from r2t_lmeval.analysis.study_geometry import Geometry
-from r2t_lmeval.analysis.tables import one_line
+from r2t_lmeval.analysis.tables import number, one_line
 
-MATH_VISION = "r2t_mathvision"
 WIDTH = 9.0  # Inches.
-LONGEST_LABEL = 32
+LONGEST_LABEL = 40
+MOST_TASKS = 16  # That a figure shows one by one.
 BLUE, PALE_BLUE, GREY = "#1f5fbf", "#79aee8", "#8a94a1"
+OTHER_COLOURS = ["#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#8c564b", "#b5b520", "#7b4fb5", GREY]
 STYLE = {
     "font.size": 9,
+    "axes.titlesize": 9.5,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.axisbelow": True,
     "grid.color": "#dde2e9",
+    "legend.frameon": False,
     "text.parse_math": False,  # Labels are users' text.
     "svg.fonttype": "none",
     "svg.hashsalt": "r2t",  # With no dates, the same study then gives the same files.
@@ -36,126 +34,199 @@ STYLE = {
 NO_DATES = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}
 
 
-@dataclass(frozen=True)
-class Drawing:
-    caption: str
-    files: dict[str, bytes]  # By extension.
-
-    @property
-    def inline_svg(self) -> str:
-        document = self.files["svg"].decode()
-        return document[document.index("<svg") :]
-
-
-def draw_figures(findings: Findings, pooled: PooledFindings, geometry: Sequence[Geometry]) -> dict[str, Drawing]:
-    """By the names in report_files. A figure that has nothing to show is left out."""
+def draw_figures(findings: Findings, cosines: pd.DataFrame, budgets: pd.DataFrame) -> dict[str, dict[str, bytes]]:
+    """Each figure's files, by its name and then by extension. One that has nothing to show is left out."""
+    drawings: dict[str, dict[str, bytes]] = {}
     with style.context(STYLE, after_reset=True):
         figures = {
-            report_files.DIFFERENCES: (
-                "Points gained over no primer, with 95% intervals",
-                _differences(findings, pooled),
-            ),
-            report_files.GEOMETRY: ("Figure 1: conicity and inter-space alignment", _geometry(geometry)),
-            report_files.MATH_VISION: ("Figure 3: MATH-Vision, with 95% intervals", _math_vision(findings)),
+            files.DIFFERENCES: _differences(findings),
+            files.BUDGET: _budget(findings, budgets) if len(budgets) else None,
+            files.GEOMETRY: _geometry(cosines) if len(cosines) else None,
+            files.MATH_VISION: _math_vision(findings),
         }
-        return {name: Drawing(caption, _rendered(figure)) for name, (caption, figure) in figures.items() if figure}
+        for name, figure in ((name, figure) for name, figure in figures.items() if figure):
+            for extension in files.FIGURE_FORMATS:
+                buffer = io.BytesIO()
+                figure.savefig(buffer, format=extension, metadata=NO_DATES[extension])
+                figure.set_layout_engine("none")  # Once is enough, and it is most of the work.
+                drawings.setdefault(name, {})[extension] = buffer.getvalue()
+    return drawings
 
 
-def _rendered(figure: Figure) -> dict[str, bytes]:
-    files = {}
-    for extension in report_files.FIGURE_FORMATS:
-        buffer = io.BytesIO()
-        figure.savefig(buffer, format=extension, metadata=NO_DATES[extension])
-        figure.set_layout_engine("none")  # Once is enough, and it is most of the work.
-        files[extension] = buffer.getvalue()
-    return files
-
-
-def _differences(findings: Findings, pooled: PooledFindings) -> Figure | None:
-    by_task = pool(findings.main + findings.others, lambda result: result.cell.task)
-    tasks = list(dict.fromkeys(each.part for each in by_task if each.effect))
+def _differences(findings: Findings) -> Figure | None:
+    """A forest plot: every condition's pooled effect, and then its effect on each task or group."""
+    families = findings.families
+    points = families["pooled"] + families["pooled-conditions"]
+    pairs = [pair for each in points for pair in each.pairs]
+    tasks = list(dict.fromkeys(pair.treated.cell.task for each in points for pair in each.used))
     if not tasks:
         return None
-    points = pooled.main + pooled.others + (by_task if len(tasks) > 1 else [])
-    parts = ["", *tasks] if len(tasks) > 1 else [""]
-    conditions = list(dict.fromkeys(each.condition for each in points))
+    points += pool(pairs, lambda arm: [arm.cell.task]) if 1 < len(tasks) <= MOST_TASKS else families["groups"]
+    conditions = list(dict.fromkeys(each.treated.label for each in points))
     # Each part has a line for its heading, and one for each condition.
+    parts = dict.fromkeys(each.part for each in points if each.effect)
     lines = [(part, condition) for part in parts for condition in [None, *conditions]]
-    figure = Figure(figsize=(WIDTH, 0.9 + 0.19 * len(lines)), layout="constrained")
+    figure = Figure(figsize=(WIDTH, 1.2 + 0.19 * len(lines)), layout="constrained")
     panels = figure.subplots(1, len(findings.modes), sharex=True, sharey=True, squeeze=False)[0]
+    kinds = {}
+    for point in (each for each in points if each.part in parts):
+        cell = point.treated.cell
+        axes, line = panels[findings.modes.index(cell.mode)], lines.index((point.part, point.treated.label))
+        if point.effect is None:
+            axes.annotate(point.outcome, (0, line), (4, 0), textcoords="offset points", va="center", color=GREY, size=8)
+            continue
+        kind, colour = (
+            ("R2T", BLUE)
+            if cell.condition == R2T
+            else ("Control", GREY)
+            if cell.control
+            else ("Other condition", PALE_BLUE)
+        )
+        delta = point.effect.delta
+        (kinds[kind],) = axes.plot([100 * delta.low, 100 * delta.high], [line, line], color=colour, linewidth=1.6)
+        axes.plot(100 * delta.mean, line, "o" if point.part else "D", color=colour, markersize=5)
     for axes, mode in zip(panels, findings.modes, strict=True):
-        for point in (each for each in points if each.mode == mode and each.part in parts):
-            _plot_effect(axes, point, lines.index((point.part, point.condition)))
         axes.axvline(0, color=GREY, linewidth=0.8)
         axes.grid(axis="x")
-        axes.set(title=mode.capitalize(), xlabel="Points gained over no primer")
+        axes.set(title=mode.capitalize(), xlabel="Points gained over the baseline, with 95% intervals")
         axes.tick_params(axis="y", length=0)
     everything = "All tasks" if len(tasks) > 1 else tasks[0]
     panels[0].set_yticks(range(len(lines)), [_label(condition or part or everything) for part, condition in lines])
     panels[0].set_ylim(len(lines) - 0.3, -0.7)
     for label, (_, condition) in zip(panels[0].get_yticklabels(), lines, strict=True):
         label.set_fontweight("normal" if condition else "bold")
+    if len(parts) > 1:
+        kinds |= {
+            name: _key(marker=marker, linestyle="") for name, marker in [("Pooled", "D"), ("One task or group", "o")]
+        }
+    figure.legend(kinds.values(), kinds, loc="outside lower center", ncols=len(kinds))
     return figure
 
 
-def _plot_effect(axes: Axes, point: Pooled, line: int) -> None:
-    if point.effect is None:
-        axes.annotate(point.outcome, (0, line), (4, 0), textcoords="offset points", va="center", color=GREY, size=8)
-        return
-    delta = point.effect.delta
-    colour = BLUE if point.condition == R2T else GREY if point.rows[0].subject.cell.control else PALE_BLUE
-    axes.plot([100 * delta.low, 100 * delta.high], [line, line], color=colour, linewidth=1.6)
-    axes.plot(100 * delta.mean, line, "o" if point.part else "D", color=colour, markersize=5)
+def _budget(findings: Findings, points: pd.DataFrame) -> Figure:
+    """A panel for each task and mode, with a curve for each condition and votes for the baseline and R2T."""
+    main = {
+        arm.label: BLUE if arm.cell.condition == R2T else "black"
+        for arm in findings.arms
+        if arm.cell.condition in (BASELINE, R2T)
+    }
+    curves, votes = points[points["votes"] == 1], points[points["votes"] > 1]
+    others = cycle(OTHER_COLOURS)
+    colours = {name: main.get(name) or next(others) for name in curves["condition"].unique()}
+    places = list(dict.fromkeys(zip(points["task"], points["study"], strict=True)))[:MOST_TASKS]
+    keys = {_label(name): _key(color=colour) for name, colour in colours.items()}
+    keys |= {} if points["exact"].all() else {"Lower bound: cut samples count as wrong": _key(linestyle=":")}
+    keys |= {"Majority vote of k, at its total tokens": _key(marker="s", linestyle="--")} if len(votes) else {}
+    foot = 0.6 + 0.19 * (len(keys) // 3 + 1)
+    height = foot + 2.1 * len(places)
+    figure = Figure(figsize=(WIDTH, height))  # With fixed margins, since laying out many panels takes seconds.
+    margins = {
+        "left": 0.07,
+        "right": 0.98,
+        "top": 1 - 0.3 / height,
+        "bottom": foot / height,
+        "hspace": 0.36,
+        "wspace": 0.1,
+    }
+    panels = figure.subplots(
+        len(places), len(findings.modes), sharex="row", sharey="row", squeeze=False, gridspec_kw=margins
+    )
+    for (task, study), row in zip(places, panels, strict=True):
+        here = points[(points["task"] == task) & (points["study"] == study)]
+        for (mode, name), curve in here[here["votes"] == 1].groupby(["mode", "condition"], sort=False):
+            axes, look = row[findings.modes.index(mode)], {"color": colours[name], "zorder": 2 + (name in main)}
+            line = "-" if curve["exact"].all() else ":"
+            axes.plot(
+                curve["budget"],
+                100 * curve["score"],
+                line,
+                marker="o",
+                markevery=[-1],
+                markersize=3,
+                linewidth=1.8 if name in main else 1,
+                **look,
+            )
+            voted = here[(here["mode"] == mode) & (here["condition"] == name + " maj@" + here["votes"].astype(str))]
+            if name in main and len(voted):
+                axes.plot(voted["budget"], 100 * voted["score"], "s--", markersize=4, linewidth=0.8, **look)
+                for k, tokens, score in voted[["votes", "budget", "score"]].itertuples(index=False):
+                    axes.annotate(str(k), (tokens, 100 * score), (4, -8), textcoords="offset points", size=7, **look)
+        for axes, mode in zip(row, findings.modes, strict=True):
+            axes.set_xscale("log", base=2)
+            axes.xaxis.set_major_formatter("{x:,.0f}")
+            axes.minorticks_off()
+            axes.set_title(
+                ", ".join([_label(task), *[_label(study)] * (len(findings.studies) > 1), mode.capitalize()]), y=1
+            )
+            axes.grid()
+        row[0].set_ylabel("Accuracy, %")
+    for axes in panels[-1]:
+        axes.set_xlabel("Token budget")
+    figure.legend(keys.values(), keys, loc="lower center", ncols=3)
+    return figure
 
 
-def _geometry(geometry: Sequence[Geometry]) -> Figure | None:
-    if not geometry:
-        return None
-    columns = min(len(geometry), 2)
-    rows = math.ceil(len(geometry) / columns)
-    figure = Figure(figsize=(WIDTH, 0.4 + 2.1 * rows), layout="constrained")
-    measures = [
-        ("input_conicity", "Input conicity", GREY),
-        ("thinking_conicity", "Thinking conicity", PALE_BLUE),
-        ("isa", "ISA", BLUE),
-    ]
-    for index, each in enumerate(geometry, start=1):
-        axes = figure.add_subplot(rows, columns, index)
-        places = np.arange(len(each.benchmarks))
-        for offset, (name, label, colour) in enumerate(measures, start=-1):
-            values = [getattr(benchmark, name) for benchmark in each.benchmarks]
-            axes.bar(places + 0.27 * offset, values, 0.27, label=label, color=colour)
-        axes.set_xticks(places, [_label(benchmark.label) for benchmark in each.benchmarks], size=7.5)
-        axes.set(title=f"{_label(each.study.label)}, {each.mode.capitalize()}", ylabel="Cosine")
-        axes.set_ylim(top=1)
-        axes.grid(axis="y")
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=len(measures), frameon=False)
+def _geometry(cosines: pd.DataFrame) -> Figure:
+    """The paper's Figure 1: a map of models by benchmarks for each measure."""
+    is_ambiguous = cosines.duplicated(["model", "mode", "benchmark"]).any()
+    names = cosines["study" if is_ambiguous else "model"].map(_label) + ", " + cosines["mode"].str.capitalize()
+    rows, columns = names.unique(), cosines["benchmark"].unique()
+    figure = Figure(figsize=(WIDTH, 1.3 + 0.34 * len(rows)), layout="constrained")
+    titles = {"input_conicity": "Input conicity", "thinking_conicity": "Thinking conicity", "isa": "ISA"}
+    panels = figure.subplots(1, len(titles), sharey=True)
+    for axes, (measure, title) in zip(panels, titles.items(), strict=True):
+        grid = cosines.assign(name=names).pivot_table(measure, "name", "benchmark").reindex(index=rows, columns=columns)
+        axes.pcolormesh(
+            range(len(columns) + 1),
+            range(len(rows) + 1),
+            grid,
+            cmap=colormaps["Blues"],
+            vmin=0,
+            vmax=1.2,
+            edgecolors="white",
+        )
+        for y, values in enumerate(grid.to_numpy()):
+            for x, value in ((x, value) for x, value in enumerate(values) if pd.notna(value)):
+                axes.text(
+                    x + 0.5,
+                    y + 0.5,
+                    f"{value:.2f}",
+                    ha="center",
+                    va="center",
+                    color="white" if value > 0.7 else "black",
+                )
+        axes.set_xticks([x + 0.5 for x in range(len(columns))], map(_label, columns), rotation=30, ha="right")
+        axes.set(title=title, frame_on=False)
+        axes.tick_params(length=0)
+    panels[0].set_yticks([y + 0.5 for y in range(len(rows))], rows)
+    panels[0].invert_yaxis()
     return figure
 
 
 def _math_vision(findings: Findings) -> Figure | None:
-    bars: dict[str, tuple[Estimate, str]] = {}
-    for result in findings.results:
-        cell = result.cell
-        is_shown = cell.lm_eval_task == MATH_VISION and cell.condition in (BASELINE, R2T)
-        if is_shown and result.score and not result.thought_in_base_mode:
-            name = ", ".join([*map(_label, findings.row_labels(result)[1:]), result.name])
-            bars[name] = result.score.estimate, BLUE if cell.condition == R2T else GREY
-    if not bars:
+    """The paper's Figure 3."""
+    arms = [arm for arm in findings.arms if arm.task and arm.cell.lm_eval_task == "r2t_mathvision"]
+    arms = [arm for arm in arms if arm.cell.condition in (BASELINE, R2T) and not arm.ran_as_reasoning]
+    if not arms:
         return None
-    figure = Figure(figsize=(WIDTH, 0.7 + 0.3 * len(bars)), layout="constrained")
+    figure = Figure(figsize=(WIDTH, 0.7 + 0.3 * len(arms)), layout="constrained")
     axes = figure.subplots()
-    for line, (estimate, colour) in enumerate(bars.values()):
-        axes.barh(line, 100 * estimate.mean, color=colour)
-        axes.plot([100 * estimate.low, 100 * estimate.high], [line, line], "|-", color="black", linewidth=1)
-        axes.annotate(
-            f"{100 * estimate.mean:.1f}", (100 * estimate.high, line), (5, 0), textcoords="offset points", va="center"
-        )
-    axes.set_yticks(range(len(bars)), list(bars))
+    for line, arm in enumerate(arms):
+        mean, low, high = arm.estimate.mean, 100 * arm.estimate.low, 100 * arm.estimate.high
+        axes.barh(line, 100 * mean, color=BLUE if arm.cell.condition == R2T else GREY)
+        axes.plot([low, high], [line, line], "|-", color="black", linewidth=1)
+        axes.annotate(number(mean), (high, line), (5, 0), textcoords="offset points", va="center")
+    names = [", ".join(map(_label, [*findings.study_label(arm.study).values(), arm.name])) for arm in arms]
+    axes.set_yticks(range(len(arms)), names)
     axes.invert_yaxis()
     axes.set_xlabel("Accuracy, %")
     axes.grid(axis="x")
     return figure
+
+
+def _key(color: str = "#444444", marker: str = "", linestyle: str = "-") -> Line2D:
+    """A line for a legend."""
+    return Line2D([], [], color=color, marker=marker, linestyle=linestyle, markersize=4)
 
 
 def _label(text: str) -> str:

@@ -6,10 +6,11 @@ each cell. Saving a changed manifest removes the folder's report, so neither can
 
 import json
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, JsonValue, model_validator
 
+from r2t_lmeval import legacy
 from r2t_lmeval.errors import R2TError
 from r2t_lmeval.files import MEGABYTE, read_text, write_atomically
 from r2t_lmeval.method.probe import ProbeResult
@@ -23,6 +24,13 @@ BASELINE, R2T = "baseline", "R2T"  # The names of the unprimed condition and of 
 # `derailed` cells were left out after the probe. A cell is the `same` if its context equals the baseline's.
 Status = Literal["pending", "finished", "derailed", "same"]
 
+# The files of a report, so that they can be removed without touching a user's own.
+PAGE, SAMPLES_PAGE, TEX, TABLE_TEX = "report.html", "samples/{}.samples.html", "table.tex", "tables/r2t-{}.tex"
+FIGURE, FIGURE_FORMATS = "figures/{}.{}", ("pdf", "svg")
+FIGURES = DIFFERENCES, BUDGET, GEOMETRY, MATH_VISION = "differences", "budget", "figure1-geometry", "figure3-mathvision"
+CELLS_CSV, POOLED_CSV = "table.csv", "pooled.csv"
+GEOMETRY_CSV, BUDGET_CSV = FIGURE.format(GEOMETRY, "csv"), FIGURE.format(BUDGET, "csv")
+
 
 class Cell(BaseModel):
     """One task in one mode under one condition."""
@@ -33,8 +41,10 @@ class Cell(BaseModel):
     lm_eval_task: str
     mode: Mode
     condition: str  # BASELINE, R2T, or any other name, such as "random" or "scale=0.5".
-    arguments: dict[str, JsonValue] = {}  # Its method arguments. Those that the run recorded must agree with them.
-    control: bool = False  # R2T is set against each control, to tell the rotation's effect from any vector's.
+    # Its method arguments, which the run's record must agree with, and its own system_instruction and gen_kwargs.
+    # With a rotation of "none", it changes the baseline and not R2T.
+    arguments: dict[str, JsonValue] = {}
+    control: bool = False  # R2T is tested against each control.
     status: Status = "pending"
     folder: str | None = None  # Relative to the study's folder.
     results: str | None = None  # The dated name of the results file, which a later run in the folder will not have.
@@ -102,52 +112,22 @@ class Manifest(BaseModel):
                     f"{path} has format version {version!r}, and this r2t-lmeval reads up to version {FORMAT_VERSION}. "
                     "Use the r2t-lmeval that wrote it."
                 )
-            return cls.model_validate(_from_format_1(fields) if version == 1 else fields)
+            return cls.model_validate(legacy.upgrade_manifest(fields) if version == 1 else fields)
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise R2TError(f"{path} is damaged. Run `r2t study` again to rewrite it. {error}") from error
-
-
-def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 named a finished cell by its primer and solver, and the first solver listed was the main one."""
-    common = {"layout": fields.pop("layout"), "pairs": fields.pop("pairs")}
-    main_solver = next((cell["solver"] for cell in fields["cells"] if cell["solver"]), None)
-    for cell in fields["cells"]:
-        primer, solver = cell.pop("primer"), cell.pop("solver")
-        if primer is None:
-            cell.update(condition=BASELINE)
-        elif solver:
-            name = R2T if solver == main_solver else f"{R2T} ({solver})"
-            cell.update(condition=name, arguments={"primer": primer, "solver": solver, **common})
-        else:
-            cell.update(condition=primer, arguments={"primer": primer, **common}, control=True)
-        cell.update(status="finished")
-    return fields
-
-
-DIFFERENCES, GEOMETRY, MATH_VISION = "differences", "figure1-geometry", "figure3-mathvision"
-FIGURE_FORMATS = ("pdf", "svg")
-PAGE, TEX = "report.html", "table.tex"
-CELLS_CSV, POOLED_CSV, GEOMETRY_CSV = "table.csv", "pooled.csv", f"figures/{GEOMETRY}.csv"
-
-
-def figure_file(name: str, extension: str) -> str:
-    return f"figures/{name}.{extension}"
-
-
-def samples_page(name: str) -> str:
-    return f"samples/{name}.samples.html"
-
-
-def remove_report(folder: Path) -> None:
-    names = [PAGE, TEX, CELLS_CSV, POOLED_CSV, GEOMETRY_CSV]
-    names += [figure_file(name, kind) for name in (DIFFERENCES, GEOMETRY, MATH_VISION) for kind in FIGURE_FORMATS]
-    try:
-        for path in [*(folder / name for name in names), *folder.glob(samples_page("*"))]:
-            path.unlink(missing_ok=True)
-    except OSError as error:
-        raise R2TError(f"Cannot replace {error.filename}: {error.strerror}. Fix that and run again.") from error
 
 
 def condition_name(mode: str, condition: str) -> str:
     """Base, Base+R2T, Base+random and so on."""
     return mode.capitalize() + ("" if condition == BASELINE else f"+{condition}")
+
+
+def remove_report(folder: Path) -> None:
+    names = [PAGE, TEX, CELLS_CSV, POOLED_CSV, GEOMETRY_CSV, BUDGET_CSV]
+    names += [FIGURE.format(name, kind) for name in FIGURES for kind in FIGURE_FORMATS]
+    names += [SAMPLES_PAGE.format("*"), TABLE_TEX.format("*")]
+    try:
+        for path in [path for name in names for path in folder.glob(name)]:
+            path.unlink(missing_ok=True)
+    except OSError as error:
+        raise R2TError(f"Cannot replace {error.filename}: {error.strerror}. Fix that and run again.") from error

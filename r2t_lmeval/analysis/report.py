@@ -1,25 +1,50 @@
-"""The report on one or more studies: in the terminal, as pages, as LaTeX and CSV tables, and as figures."""
+"""The report on studies or runs: in the terminal, as pages, as LaTeX and CSV tables, and as figures."""
 
+import html
 import os
+import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby, zip_longest
 from pathlib import Path
+from statistics import fmean
 
 import jinja2
+import pandas as pd
 
-from r2t_lmeval.analysis import difference_tables, records, sample_pages, score_tables, wording
-from r2t_lmeval.analysis import manifest as report_files
-from r2t_lmeval.analysis.conclusion import conclude
-from r2t_lmeval.analysis.excerpts import shortened
-from r2t_lmeval.analysis.findings import Findings, load_findings
-from r2t_lmeval.analysis.flips import find_flips
-from r2t_lmeval.analysis.pooled import PooledFindings
-from r2t_lmeval.analysis.study_geometry import geometry_tables, measure_geometry
-from r2t_lmeval.analysis.tables import Table, one_line, paragraph, printable, to_csv
+from r2t_lmeval.analysis import manifest as files
+from r2t_lmeval.analysis import tables
+from r2t_lmeval.analysis.compare import LEGEND, MERGED, NOT_BASE, STATUS_TEXT, Contrast, Pair
+from r2t_lmeval.analysis.conclusion import Findings, conclude
+from r2t_lmeval.analysis.manifest import BASELINE, R2T
+from r2t_lmeval.analysis.runs import Json, arguments_text
+from r2t_lmeval.analysis.samples import FAULTS, SHARES, TEXTS, Arm, load_arms, short_name
+from r2t_lmeval.analysis.statistics import paired_differences
+from r2t_lmeval.analysis.tables import MISSING, Table, counted, number, one_line, paragraph, whole, with_interval
+from r2t_lmeval.digest import digest
 from r2t_lmeval.errors import R2TError
 from r2t_lmeval.files import MEGABYTE, write_atomically
+from r2t_lmeval.method.geometry import BenchmarkGeometry, describe
 from r2t_lmeval.runtime import garbage_collection_paused
 
 RESPONSES_LIMIT = 4 * MEGABYTE  # For all the quoted text of the main page. Each cell's own page has the rest.
+MOST_FLIPS = 50
+MOST_COLUMNS = 4  # Of tasks, in the terminal.
+COSINES = ("input_conicity", "thinking_conicity", "isa")
+TITLES = {
+    "pooled": "R2T minus the baseline, pooled",
+    "groups": "Each condition minus the baseline, over all the problems of each group of tasks",
+    "pooled-studies": "R2T minus the baseline, pooled within each study",
+    "pooled-headline": "Base+R2T minus Reasoning, pooled",
+    "pooled-controls": "R2T minus each control, pooled",
+    "pooled-conditions": "Controls and other conditions minus the baseline, pooled",
+    "differences": "R2T minus the baseline",
+    "headline": "Base+R2T minus Reasoning",
+    "controls": "R2T minus each control",
+    "conditions": "Controls and other conditions minus the baseline",
+}
+
+Geometry = list[tuple[Arm, BenchmarkGeometry]]  # Each after an arm of its study and mode.
 
 
 def write_report(folder: Path) -> str:
@@ -29,108 +54,394 @@ def write_report(folder: Path) -> str:
 
 @garbage_collection_paused()  # Large studies load as a million small objects, and scanning them takes seconds.
 def report_folders(folders: Sequence[Path], output: Path) -> str:
-    """`r2t report`: write one report on these studies into `output`, and return the text for the terminal."""
+    """`r2t report`: write one report on these studies or runs into `output`, and return the text for the terminal."""
+    from r2t_lmeval.analysis import figures  # Importing matplotlib takes a second.
+
     if output.exists() and not output.is_dir():
         raise R2TError(f"{output} is a file. Give --output a folder.")
-    findings = load_findings(folders)
-    pooled = PooledFindings.of(findings)
-    conclusion = conclude(findings, pooled)
-    files = _main_files(findings, pooled, conclusion)
-    report_files.remove_report(output)
-    for name, page in _sample_pages(findings, output):
-        write_atomically(output / name, page)
-    for name, content in files.items():
-        write_atomically(output / name, content)
-    return "\n\n".join(
-        [
-            "\n".join(map(paragraph, [_title(findings), *_notes(findings)])),
-            *map(paragraph, conclusion),
-            score_tables.interval_table(findings).to_text(),
-            f"Full report: {one_line(str(output / report_files.PAGE))}",
-        ]
-    )
-
-
-def _main_files(findings: Findings, pooled: PooledFindings, conclusion: list[str]) -> dict[str, bytes | str]:
-    """By path. The page comes last, so that it exists only once all that it links to does."""
-    from r2t_lmeval.analysis.figures import draw_figures
-
-    geometry = measure_geometry(findings)
-    drawings = draw_figures(findings, pooled, geometry)
-    sections = {
-        "scores": [score_tables.paper_table(findings), score_tables.interval_table(findings)],
-        "pooled": difference_tables.pooled_tables(pooled),
-        "differences": difference_tables.row_tables(findings),
-        "geometry": geometry_tables(findings, geometry),
-        "cells": [score_tables.cell_table(findings)],
-    }
-    sections = {name: [table for table in tables if table.rows] for name, tables in sections.items()}
-    spreadsheets = {
-        report_files.CELLS_CSV: records.cell_records(findings, geometry),
-        report_files.POOLED_CSV: records.pooled_records(pooled),
-        report_files.GEOMETRY_CSV: records.geometry_records(geometry),
-    }
-    files: dict[str, bytes | str] = {name: to_csv(rows) for name, rows in spreadsheets.items() if rows}
-    for name, drawing in drawings.items():
-        files |= {report_files.figure_file(name, kind): content for kind, content in drawing.files.items()}
-    files[report_files.TEX] = _latex(findings, conclusion, [table for each in sections.values() for table in each])
-
-    size_limit = RESPONSES_LIMIT // max(len(findings.main), 1)
-    flipped = [
-        (row, find_flips(row.contrast.pair, withheld=row.subject.withheld, size_limit=size_limit))
-        for row in findings.main
-        if row.contrast
+    findings = Findings.of(load_arms(folders, "quotes"))
+    title = f"Rotate2Think {'studies' if len(findings.studies) > 1 else 'study'}: "
+    title += tables.listed(study.label for study in findings.studies)
+    notes = [
+        ": ".join([*findings.study_label(study).values(), note])
+        for study in findings.studies
+        for note in filter(None, [study.manifest.note, *(f"Left out: {why}" for why in study.left_out)])
     ]
-    page = _TEMPLATES.get_template("report.html.j2").render(
-        title=_title(findings),
-        notes=_notes(findings),
+    conclusion, geometry, budgets = conclude(findings), _measure_geometry(findings), list(_budget_records(findings))
+    cosines = [
+        {"study": arm.study.label, "mode": arm.cell.mode, "benchmark": each.label, "pairs": each.rows}
+        | {name: getattr(each, name) for name in COSINES}
+        | {"model": short_name(arm.model)}
+        for arm, each in geometry
+    ]
+    drawings = figures.draw_figures(findings, pd.DataFrame(cosines), pd.DataFrame(budgets))
+    shown = {table.label: table for table in _tables(findings, geometry) if table.rows}
+
+    spreadsheets = {
+        files.CELLS_CSV: list(_cell_records(findings, cosines)),
+        files.POOLED_CSV: list(_pooled_records(findings)),
+        files.GEOMETRY_CSV: cosines,
+        files.BUDGET_CSV: budgets,
+    }
+    contents: dict[str, bytes | str] = {name: tables.to_csv(rows) for name, rows in spreadsheets.items() if rows}
+    for name, formats in drawings.items():
+        contents |= {files.FIGURE.format(name, kind): content for kind, content in formats.items()}
+    models = tables.listed(dict.fromkeys(short_name(arm.model) for arm in findings.arms))
+    # LaTeX could not set every word that a probed model writes.
+    latex = {
+        name: replace(table, title=f"{table.title} ({models})").to_latex()
+        for name, table in shown.items()
+        if name != "probe"
+    }
+    preamble = "% Needs \\usepackage{booktabs}. With graphicx, wide tables shrink to fit.\n"
+    contents |= {files.TABLE_TEX.format(name): f"{preamble}{table}\n" for name, table in latex.items()}
+    contents[files.TEX] = preamble + "\n\n".join(latex.values()) + "\n"
+    main = [each for each in findings.families["differences"] if each.effect]
+    page = TEMPLATES.get_template("report.html.j2").render(
+        title=title,
+        notes=notes,
         conclusion=conclusion,
         findings=findings,
-        probe=score_tables.probe_table(findings),  # Not in the LaTeX, which could not set every word of a model's.
-        drawings=drawings,
-        flipped=flipped,
-        **sections,
+        tables=shown,
+        drawings={name: "<svg" + formats["svg"].decode().partition("<svg")[2] for name, formats in drawings.items()},
+        flipped=[(each, *_flips(each.pairs[0], RESPONSES_LIMIT // len(main))) for each in main],
     )
-    return files | {report_files.PAGE: printable(page)}
+    contents[files.PAGE] = tables.printable(page)  # Last, so that it exists only once all that it links to does.
+
+    files.remove_report(output)
+    for arm in (arm for arm in findings.arms if arm.status == "finished"):
+        write_atomically(output / _page_of(arm), _samples_page(arm, findings, output))
+    for name, content in contents.items():
+        write_atomically(output / name, content)
+    heading, ending = "\n".join(map(paragraph, [title, *notes])), f"Full report: {one_line(str(output / files.PAGE))}"
+    return "\n\n".join([heading, *map(paragraph, conclusion), _summary_table(findings).to_text(), ending])
 
 
-def _sample_pages(findings: Findings, output: Path) -> Iterator[tuple[str, bytes]]:
-    """One at a time, since together they can be large."""
-    template = _TEMPLATES.get_template("samples.html.j2")
-    for result in findings.results:
-        if result.status == "finished" and result.run and result.score:
-            name = sample_pages.page_of(result)
-            page = template.render(
-                title=", ".join([*findings.row_labels(result), result.name]),
-                result=result,
-                entries=sample_pages.entries(result.run, result.score.metric, withheld=result.withheld),
-                samples_file=os.path.relpath(result.run.samples_path, (output / name).parent.resolve()),
-            )
-            yield name, page.encode(errors="replace")
+def _tables(findings: Findings, geometry: Geometry) -> Iterator[Table]:
+    yield _main_table(findings)
+    yield from (_contrast_table(findings, label) for label in TITLES)
+    yield from tables.geometry_tables(
+        [(findings.study_label(arm.study) | {"Rotation": arm.cell.mode.capitalize()}, each) for arm, each in geometry]
+    )
+    yield _cell_table(findings)
+    yield _phrase_table(findings)
+    probes = [
+        findings.study_label(arm.study)
+        | {"Condition": arm.name}
+        | dict(zip(tables.PROBE_HEADER, tables.probe_cells(probe), strict=True))
+        | {"First words": " | ".join(probe.first_words)}
+        for arm in {(arm.study, arm.name): arm for arm in findings.arms}.values()
+        if (probe := arm.probe)
+    ]
+    yield Table.of("The probe", probes, "probe")
 
 
-def _title(findings: Findings) -> str:
-    labels = wording.listed(study.label for study in findings.studies)
-    return f"Rotate2Think {'studies' if len(findings.studies) > 1 else 'study'}: {labels}"
+def _accuracy(arm: Arm | None, *, interval: bool = True) -> str:
+    """Or why there is none. A baseline that thought has no place in a Base column."""
+    if arm is None or arm.task is None:
+        return STATUS_TEXT[arm.status] if arm else MISSING
+    if arm.ran_as_reasoning and arm.cell.condition == BASELINE:
+        return NOT_BASE
+    return with_interval(arm.estimate, arm.is_fraction) if interval else number(arm.estimate.mean, arm.is_fraction)
 
 
-def _notes(findings: Findings) -> list[str]:
-    notes = [(study.label, study.manifest.note) for study in findings.studies if study.manifest.note]
-    return [f"{label}: {note}" if len(findings.studies) > 1 else note for label, note in notes]
+def _grid(findings: Findings) -> dict[tuple[str, ...], dict[str, Arm]]:
+    """The arms by their row's labels, and then by name."""
+    grid: dict[tuple[str, ...], dict[str, Arm]] = {}
+    for arm in findings.arms:
+        grid.setdefault(tuple(findings.labels(arm).values()), {})[arm.name] = arm
+    return grid
 
 
-def _latex(findings: Findings, conclusion: list[str], tables: list[Table]) -> str:
-    comments = [_title(findings), *_notes(findings), *conclusion, wording.LEGEND, r"Needs \usepackage{booktabs}."]
-    header = "\n".join(f"% {one_line(comment)}" for comment in comments)
-    return "\n\n".join([header, *(table.to_latex() for table in tables)]) + "\n"
+def _main_table(findings: Findings) -> Table:
+    """The paper's Table 1, with intervals, and with its own figures under ours."""
+    arms = sorted(findings.arms, key=lambda arm: arm.cell.mode)
+    columns = list(dict.fromkeys(arm.name for arm in arms if arm.cell.condition in (BASELINE, R2T)))
+    has_paper = any(arm.paper for arm in arms)
+    header = [*findings.labels(arms[0]), *["Source"] * has_paper]
+    rows: list[list[str]] = []
+    links, notes = {}, []
+    for labels, by_name in _grid(findings).items():
+        ours, papers = [*labels, *["here"] * has_paper], [*[""] * len(labels), "paper"]
+        for arm in map(by_name.get, columns):
+            if arm and arm.task:
+                links[len(rows), len(ours)] = _page_of(arm)
+            figures = arm.paper if arm else {}
+            ours += [_accuracy(arm), whole(arm.means.get("tokens") if arm else None)]
+            papers += [f"{figures['acc']:.2f}" if "acc" in figures else MISSING, whole(figures.get("tokens"))]
+        rows += [ours, papers] if any(arm.paper for arm in by_name.values()) else [ours]
+        notes.append((labels[0], _score_notes([by_name[name] for name in columns if name in by_name])))
+    paper = "Rows marked paper are the paper's own figures, from the SVD of its Eq. 5. They were not measured here."
+    return Table(
+        title="Accuracy with its 95% interval, and mean tokens per sample",
+        header=header + ["Acc %", "Tok"] * len(columns),
+        rows=rows,
+        text_columns=tuple(range(len(header))),
+        notes=[*[paper] * has_paper, *_settings(findings), *tables.grouped_notes(notes)],
+        label="main",
+        links=links,
+        groups=[("", len(header)), *((name, 2) for name in columns)],
+    )
 
 
-_TEMPLATES = jinja2.Environment(
+def _settings(findings: Findings) -> Iterator[str]:
+    for study in findings.studies:
+        manifest = study.manifest
+        parts = [*findings.study_label(study).values()]
+        parts += [
+            "; ".join(f"{mode.capitalize()}: {short_name(name)}" for mode, name in sorted(manifest.models.items()))
+        ]
+        if main := [arm.arguments for arm in findings.arms if arm.study is study and arm.cell.condition == R2T]:
+            parts.append(f"R2T: {arguments_text(max(main, key=len))}")
+        for mode, file in manifest.reused_rotations.items():
+            parts.append(f"The {mode.capitalize()} rotation is reused from {short_name(file)}")
+        yield ". ".join(parts) + "."
+
+
+def _score_notes(arms: Sequence[Arm]) -> Iterator[str]:
+    arms = [arm for arm in arms if arm.task]
+    for arm in arms:
+        yield f"{counted(arm.counts['problems'], 'problem')} x {counted(arm.counts['samples'], 'sample')}."
+        if arm.counts["merged"]:
+            yield MERGED.format(arm.counts["merged"])
+        if not arm.metric.startswith("acc,"):
+            yield f"The metric is {arm.metric}{'' if arm.is_fraction else ', not in per cent'}."
+    if any(arm.counts[FAULTS] for arm in arms):
+        yield f"Problems with environment faults: {', '.join(f'{arm.name} {arm.counts[FAULTS]}' for arm in arms)}."
+
+
+def _contrast_table(findings: Findings, label: str) -> Table:
+    rows, notes = [], []
+    for contrast in findings.families[label]:
+        part = {"Group" if contrast.is_group else "Study": contrast.part} if contrast.part else {}
+        row = (part if contrast.pooled else findings.labels(contrast.treated)) | {"Condition": contrast.treated.name}
+        row |= {"Control": contrast.baseline.label} if label.endswith("controls") else {}
+        notes.append((", ".join(row.values()), contrast.notes()))
+        row |= {"Problems": f"{contrast.effect.n:,}" if contrast.effect else MISSING} if contrast.pooled else {}
+        if label.endswith(("headline", "groups")):
+            before, after = contrast.means
+            row["Acc %"] = f"{number(after.get('score'))} vs {number(before.get('score'))}"
+            row["Tok"] = f"{whole(after.get('tokens'))} vs {whole(before.get('tokens'))}"
+        rows.append(row | contrast.cells())
+    return Table.of(TITLES[label], rows, label, tables.grouped_notes(notes))
+
+
+def _cell_table(findings: Findings) -> Table:
+    rows = [
+        findings.labels(arm)
+        | {"Condition": arm.name, "Score [95%]": with_interval(arm.estimate, arm.is_fraction) if arm.task else MISSING}
+        | {"Tokens": whole(arm.means.get("tokens"))}
+        | {title: number(arm.means.get(name)) for name, title in tables.SHARE_HEADER.items()}
+        | {"Remark": NOT_BASE if _accuracy(arm) == NOT_BASE else STATUS_TEXT.get(arm.status, "")}
+        for arm in findings.arms
+    ]
+    note = (
+        "Shares of the samples that reached their budget, wrote a trace, had it closed by think_budget, ended with no "
+        "answer, and gave no box where the prompt asks for one."
+    )
+    column = list(rows[0]).index("Score [95%]")
+    links = {(row, column): _page_of(arm) for row, arm in enumerate(findings.arms) if arm.task}
+    return replace(Table.of("Every cell", rows, "cells", [note]), links=links)
+
+
+def _phrase_rates(arms: Sequence[Arm]) -> list[float | None]:
+    """How often the samples say "Wait" and "let me reconsider", per thousand tokens."""
+    totals = [
+        sum(arm.samples[name].sum() for arm in arms if "tokens" in arm.means)
+        for name in ("tokens", "waits", "reconsiders")
+    ]
+    return [float(1000 * count / totals[0]) if totals[0] else None for count in totals[1:]]
+
+
+def _phrase_table(findings: Findings) -> Table:
+    rows = []
+    for study, name in dict.fromkeys((arm.study, arm.name) for arm in findings.arms if "tokens" in arm.means):
+        rates = _phrase_rates([arm for arm in findings.arms if (arm.study, arm.name) == (study, name)])
+        cells = {phrase: f"{rate or 0:.2f}" for phrase, rate in zip(["Wait", "Let me reconsider"], rates, strict=True)}
+        rows.append(findings.study_label(study) | {"Condition": name} | cells)
+    note = "In traces and answers, over all tasks. The count includes any Wait that the waits argument put there."
+    return Table.of("Self-correcting phrases per thousand tokens", rows, "phrases", [note])
+
+
+def _summary_table(findings: Findings) -> Table:
+    """For the terminal: a row for every condition, and for every group of tasks under each."""
+    grid, families = _grid(findings), findings.families
+    pools = {each.treated.name: each for each in families["pooled"] + families["pooled-conditions"]}
+
+    def row(label: str, arms: list[Arm], contrast: Contrast | None) -> dict[str, str]:
+        means = [arm.means for arm in arms if arm.task and arm.is_fraction and _accuracy(arm) != NOT_BASE]
+        means = [contrast.means[1]] if contrast and contrast.effect and contrast.is_group else means
+        accuracies = {"Mean": number(fmean(each["score"] for each in means) if means else None)}
+        if len(grid) <= MOST_COLUMNS and not families["groups"]:
+            cells = {", ".join(labels): by_name.get(label) for labels, by_name in grid.items()}
+            accuracies = {
+                f"{task} %": _accuracy(arm, interval=False) if arm and arm.task else MISSING
+                for task, arm in cells.items()
+            }
+        tokens = [each["tokens"] for each in means if "tokens" in each]
+        effect = contrast.cells() if contrast else {}
+        verdict = {name: effect.get(name, "") for name in ("Difference [95%]", "Verdict")}
+        return {"Condition": label} | accuracies | {"Tokens": whole(fmean(tokens) if tokens else None)} | verdict
+
+    names = dict.fromkeys(arm.name for arm in sorted(findings.arms, key=lambda arm: arm.cell.mode))
+    rows = [row(name, [arm for arm in findings.arms if arm.name == name], pools.get(name)) for name in names]
+    rows += [row(f"{each.part}: {each.treated.name}", [], each) for each in families["groups"]]
+    return Table.of("Accuracy, tokens per sample, and the pooled difference from the baseline", rows)
+
+
+def _measure_geometry(findings: Findings) -> Geometry:
+    """Of each study's rotations, with the solver that R2T used."""
+    arms = {(arm.study, arm.cell.mode): arm for arm in sorted(findings.arms, key=lambda arm: arm.cell.condition == R2T)}
+    measured = []
+    for (study, mode), arm in arms.items():
+        if rotation := study.rotations.get(mode):
+            used = {name: arm.arguments[name] for name in ("solver", "pairs") if name in arm.arguments}
+            measured += [(arm, each) for each in describe(replace(rotation, **used))]
+    return measured
+
+
+def _effect_record(contrast: Contrast | None) -> Json:
+    names = ["delta", "delta_low", "delta_high", "p", "p_holm", "detectable"]
+    if not contrast or not (effect := contrast.effect):
+        return dict.fromkeys(names)
+    values = effect.delta.mean, effect.delta.low, effect.delta.high, effect.p, contrast.p_holm, effect.detectable
+    return dict(zip(names, values, strict=True))
+
+
+def _cell_records(findings: Findings, cosines: list[Json]) -> Iterator[Json]:
+    """One row per cell, with its difference from the baseline and its task's part of Figure 1."""
+    contrasts = {each.treated: each for each in findings.families["differences"] + findings.families["conditions"]}
+    by_cell = {(each["study"], each["mode"], each["benchmark"]): each for each in cosines}
+    for arm in findings.arms:
+        cell, task, contrast = arm.cell, arm.task, contrasts.get(arm)
+        measures = arm.means | arm.counts
+        outcomes = task and task.run.record and task.run.record.tasks.get(task.name)
+        yield {
+            "task": cell.task,
+            "condition": arm.name,
+            "solver": None if cell.control else arm.arguments.get("solver"),
+            "metric": arm.metric,
+            "score": task and arm.estimate.mean,
+            "score_low": task and arm.estimate.low,
+            "score_high": task and arm.estimate.high,
+            **{name: measures.get(name) for name in ("problems", "samples", "tokens", "truncated", FAULTS)},
+            **_effect_record(contrast),
+            **dict(zip_longest(["won", "lost"], contrast.won_and_lost if contrast and contrast.effect else ())),
+            "verdict": contrast and contrast.outcome,
+            "notes": contrast and " ".join(contrast.notes()),
+            "folder": cell.folder,
+            "study": arm.study.label,
+            "model": arm.model,
+            "mode": (task and task.run.mode) or cell.mode,
+            "status": arm.status,
+            "arguments": arguments_text(arm.arguments),
+            "hold_out": arm.arguments.get("hold_out") or arm.study.manifest.hold_out,
+            **{name: measures.get(name) for name in ("traced", "merged")},
+            "paper_score": arm.paper["acc"] / 100 if "acc" in arm.paper else None,
+            "paper_tokens": arm.paper.get("tokens"),
+            **{name: by_cell.get((arm.study.label, cell.mode, cell.task), {}).get(name) for name in COSINES},
+            **{name: measures.get(name) for name in SHARES},
+            **dict(zip(["wait_rate", "reconsider_rate"], _phrase_rates([arm]), strict=True)),
+            "rows_used": outcomes.rows_used if outcomes else None,
+        }
+
+
+def _pooled_records(findings: Findings) -> Iterator[Json]:
+    for label in ("pooled", "pooled-studies", "pooled-conditions", "pooled-controls", "pooled-headline", "groups"):
+        for each in findings.families[label]:
+            sides = dict(zip(["baseline", "treated"], each.means, strict=True))
+            yield {
+                "study": "" if each.is_group else each.part,
+                "mode": each.treated.cell.mode,
+                "treated": each.treated.label,
+                "baseline": each.baseline.name if label == "pooled-headline" else each.baseline.label,
+                "rows": len(each.units),
+                "problems": each.effect and each.effect.n,
+                **_effect_record(each),
+                "verdict": each.outcome,
+                "group": each.part if each.is_group else "",
+                **{f"{role}_{name}": sides[role].get(name) for name in ("score", "tokens") for role in sides},
+            }
+
+
+def _budget_records(findings: Findings) -> Iterator[Json]:
+    """Accuracy against tokens, for the cells whose samples were each counted and graded."""
+    for arm in (arm for arm in findings.arms if arm.task and "tokens" in arm.means and arm.is_fraction):
+        if arm.counts["samples"] == 1 or arm.samples["acc"].notna().all():
+            points = [(arm.label, budget, score, exact, 1) for budget, score, exact in arm.budget_curve()]
+            points += [(f"{arm.label} maj@{k}", tokens, score, True, k) for k, tokens, score in arm.majority_votes()]
+            for point in points:
+                values = dict(zip(["condition", "budget", "score", "exact", "votes"], point, strict=True))
+                yield {"task": arm.cell.task, "mode": arm.cell.mode} | values | {"study": arm.study.label}
+
+
+def _is_withheld(arm: Arm) -> bool:
+    """GPQA's authors ask that its questions are not republished, and responses quote them."""
+    dataset = arm.task.config.get("dataset_path") if arm.task else ""
+    return "gpqa" in f"{arm.cell.task} {arm.cell.lm_eval_task} {dataset}".lower()
+
+
+def _flips(pair: Pair, size_limit: int) -> tuple[list[Json], list[Json]]:
+    """The problems whose score changed: those that are quoted within the limit, and the rest.
+
+    The largest changes come first, wins and losses in turn, so that the limit favours neither.
+    """
+    listings = [arm.listings.drop_duplicates("problem") for arm in pair.arms]
+    before, after = (arm.problems["score"].to_numpy() for arm in pair.arms)
+    gains = paired_differences(before, after) * (1 if pair.higher_is_better else -1)
+    rows = sorted(gains.nonzero()[0], key=lambda row: -abs(gains[row]))
+    turns = zip_longest([row for row in rows if gains[row] > 0], [row for row in rows if gains[row] < 0])
+    rows, doc_ids = [row for turn in turns for row in turn if row is not None], listings[0]["doc_id"].tolist()
+    flips = [{"doc_id": doc_ids[row], "scores": (before[row], after[row]), "won": gains[row] > 0} for row in rows]
+    shown: list[Json] = []
+    for row, flip in zip([] if _is_withheld(pair.treated) else rows[:MOST_FLIPS], flips, strict=False):
+        sides = []
+        for arm, listing, is_winner in zip(pair.arms, listings, [not flip["won"], flip["won"]], strict=True):
+            # Of K samples, one that accounts for the change: a right one from the winner, a wrong one from the loser.
+            samples = arm.task.quote(listing["offset"].iloc[row]) if arm.task else []
+            sample = next((sample for sample in samples if sample["acc"] == is_winner), samples[0])
+            sides.append(sample | {"score": listing["score"].iloc[row] if len(samples) == 1 else sample["acc"]})
+        size_limit -= sum(len(html.escape(side[name]).encode(errors="replace")) for side in sides for name in TEXTS)
+        if size_limit < 0:
+            break
+        shown.append(flip | {"sides": sides})
+    return shown, flips[len(shown) :]
+
+
+def _page_of(arm: Arm) -> str:
+    """The path of the page of an arm's samples. One that is the same as its baseline shares that one's."""
+    words = [arm.study.label, arm.cell.task, arm.cell.mode, BASELINE if arm.status == "same" else arm.cell.condition]
+    readable = "-".join(re.sub(r"[^\w.]+", "_", word, flags=re.ASCII).strip("._")[-40:] for word in words)
+    return files.SAMPLES_PAGE.format(f"{readable}-{digest(words)[:6]}")
+
+
+def _samples_page(arm: Arm, findings: Findings, output: Path) -> bytes:
+    assert arm.task is not None
+    samples = arm.samples[["doc_id", "score", "tokens", "truncated", "forced", "title", *TEXTS]]
+    if arm.counts["samples"] > 1:  # A stock task grades a problem's samples together.
+        samples = samples.assign(score=arm.samples["acc"])
+    if _is_withheld(arm):  # A choice's letter gives nothing away.
+        letters = {
+            name: samples[name].where(samples[name].str.fullmatch(r"\(?[A-Z]\)?"), "") for name in ("gold", "extracted")
+        }
+        samples = samples.assign(title="", prompt="", answer="", trace="", **letters)
+    scores = arm.task.values[arm.metric]
+    problems = groupby(samples.astype(object).itertuples(), key=lambda sample: sample.doc_id)
+    page = TEMPLATES.get_template("samples.html.j2").render(
+        title=", ".join([*findings.labels(arm).values(), arm.name]),
+        arm=arm,
+        problems=((doc_id, scores[doc_id], list(rows)) for doc_id, rows in problems),
+        samples_file=os.path.relpath(arm.task.path, (output / _page_of(arm)).parent.resolve()),
+    )
+    return page.encode(errors="replace")
+
+
+TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__),
     autoescape=True,
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.globals.update(legend=wording.LEGEND, files=report_files)
-_TEMPLATES.filters.update(score=wording.with_unit, shortened=shortened)
+TEMPLATES.globals.update(legend=LEGEND, files=files, is_withheld=_is_withheld)
+TEMPLATES.filters["score"] = lambda value, is_fraction: number(value, is_fraction) + "%" * is_fraction

@@ -1,159 +1,383 @@
-"""The lines of an lm-eval samples file. Only numbers, hashes and short excerpts are kept, never whole traces."""
+"""The table of samples, from studies and plain lm-eval outputs. `load`, `compare` and the report are queries on it."""
 
 import math
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
 
-from pydantic_core import from_json  # Twice as fast as json, and it too reads the NaN that lm-eval can write.
+import pandas as pd
 
-from r2t_lmeval.analysis.excerpts import Excerpt, excerpt
-from r2t_lmeval.analysis.identity import Identity, Line, TaskConfig, identify
-from r2t_lmeval.engines.delimiters import FAMILIES
+from r2t_lmeval.analysis.manifest import BASELINE, FILE_NAME, R2T, Cell, Manifest, condition_name
+from r2t_lmeval.analysis.runs import Json, Run, TaskRun, arguments_text, find_results, load_run
+from r2t_lmeval.analysis.statistics import Estimate, are_fractions, estimate_score
+from r2t_lmeval.engines.settings import CURVE_BUDGETS
 from r2t_lmeval.errors import R2TError
+from r2t_lmeval.method.probe import ProbeResult
+from r2t_lmeval.method.rotation import Rotation
+from r2t_lmeval.method.spec import CONTROLS, USER_FUNCTION, MethodSpec
 
-RERUN = "Copy the folder again, or repeat the run."
-READ_BUFFER = 1 << 20
-MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
-
-
-class Usage(NamedTuple):
-    """Means over a problem's scored samples, or None for what the run did not log."""
-
-    tokens: float | None
-    truncated: float | None
-    traced: float | None
+FAULTS = "environment_faults"
+COSTS = ("tokens", "truncated", FAULTS)  # Logged beside the score. Lower is better.
+SHARES = ["truncated", "traced", "forced", "empty", "unboxed"]
+COLUMNS = ["study", "model", "task", "mode", "condition", "problem", "doc_id", "sample", "score", "tokens", *SHARES]
+TEXTS = ["prompt", "gold", "extracted", "answer", "trace"]
+PLAIN_R2T = MethodSpec().model_dump() | {"solver": "nearest", "pairs": "examples", "traces": "correct"}
 
 
-class Markers(NamedTuple):
-    """The think delimiters that a problem's logged text shows. They are all that a stock model leaves of its traces."""
+@dataclass(eq=False)
+class Study:
+    """A study's folder, or a set of plain lm-eval outputs."""
 
-    prompt_ends_open: bool = False
-    opened: int = 0  # Responses with an opener and no closer.
-    closed: int = 0  # Responses with a closer.
-
-
-class LoggedProblem(NamedTuple):
-    """One problem under one filter."""
-
-    identity: Identity
-    prompt_length: int  # In characters.
-    metrics: dict[str, float | None]  # None where the value is not one finite number.
-    samples: int  # Those that the score rests on.
-    graded_by_us: bool  # By an r2t task, whichever model answered.
-    filtering: tuple[int, int] | None  # On stock tasks, hashes of the responses before and after the filter.
-    usage: Usage
-    markers: Markers
-    excerpt: Excerpt | None
-    offset: int  # Of the line, in bytes.
+    label: str
+    manifest: Manifest
+    rotations: dict[str, Rotation] = field(default_factory=dict)  # By mode.
+    groups: dict[str, list[str]] = field(default_factory=dict)  # lm-eval's groups, with all the tasks under each.
+    left_out: list[str] = field(default_factory=list)  # Why some tasks have no cells.
 
 
-def read_problems(
-    path: Path, config: TaskConfig, *, stock_model: bool, excerpt_length: int | None
-) -> dict[str, dict[int, LoggedProblem]]:
-    """Return the problems by filter and then by doc_id, in order."""
-    by_filter: dict[str, dict[int, LoggedProblem]] = {}
-    for number, offset, raw in _numbered_lines(path):
+@dataclass(eq=False)
+class Arm:
+    """A cell with its part of the table. One that is pending or derailed has no `task` and no samples."""
+
+    study: Study
+    cell: Cell
+    model: str
+    task: TaskRun | None = None  # The baseline's, for a cell that is the same as it.
+    metric: str = ""
+    samples: pd.DataFrame = field(default_factory=pd.DataFrame)
+    label: str = ""  # The condition's name, with whatever sets it apart from others of that name.
+
+    @property
+    def name(self) -> str:
+        return condition_name(self.cell.mode, self.label)
+
+    @property
+    def status(self) -> str:
+        return self.cell.status if self.task or self.cell.status == "derailed" else "pending"
+
+    @property
+    def ran_as_reasoning(self) -> bool:
+        """Whether the model thought in Base mode with no treatment to make it."""
+        return bool(self.task and self.task.run.mode not in (self.cell.mode, None))
+
+    @property
+    def probe(self) -> ProbeResult | None:
+        recorded = self.task.run.record.probe if self.task and self.task.run.record else None
+        return self.study.manifest.probes.get(self.cell.mode, {}).get(self.cell.condition, recorded)
+
+    @property
+    def paper(self) -> dict[str, float]:
+        """The paper's figures for this cell, if it has any."""
+        key = {BASELINE: self.cell.mode, R2T: f"{self.cell.mode}_r2t"}.get(self.cell.condition, "")
+        return self.study.manifest.paper.get(self.cell.task, {}).get(key, {})
+
+    @cached_property
+    def arguments(self) -> Json:
+        """Those that the run recorded, or else those that were planned."""
+        arguments: Json = {"hold_out": self.study.manifest.hold_out} if self.cell.condition == R2T else {}
+        arguments |= self.cell.arguments
+        rotation = self.study.rotations.get(self.cell.mode)
+        if rotation and rotation.provenance and self.cell.condition == R2T:  # Older runs do not record it.
+            arguments["traces"] = rotation.provenance.traces
+        if self.task and self.status == "finished":
+            arguments |= self.task.run.treatment
+        if "primer" in arguments:
+            arguments["primer"] = short_name(str(arguments["primer"]))
+        unused = {"rotation", "max_pairs"} if "rows_used" in arguments else {"rotation"}
+        return {name: value for name, value in arguments.items() if name not in unused and value is not None}
+
+    @property
+    def changes(self) -> Json:
+        """The arguments in which it departs from plain R2T."""
+        return {name: value for name, value in self.arguments.items() if value != PLAIN_R2T.get(name)}
+
+    @cached_property
+    def listings(self) -> pd.DataFrame:
+        """The first sample of each doc_id, for what all its samples share."""
+        return self.samples[self.samples["sample"] == 0]
+
+    @cached_property
+    def problems(self) -> pd.DataFrame:
+        return by_problem(self.samples)
+
+    @cached_property
+    def means(self) -> dict[str, float]:
+        """Over problems. What the run did not log is left out."""
+        return self.problems.mean().dropna().to_dict() if self.task else {}
+
+    @cached_property
+    def estimate(self) -> Estimate:
+        return estimate_score(self.problems["score"].to_numpy())
+
+    @cached_property
+    def is_fraction(self) -> bool:
+        """Whether every problem scores between 0 and 1, so that it is shown in per cent."""
+        return are_fractions(self.problems["score"].to_numpy())
+
+    @cached_property
+    def counts(self) -> Json:
+        """Problems, samples of each, listings that repeated a problem, and problems with environment faults."""
+        if not self.task:
+            return {}
+        faults = self.task.values.get(f"{FAULTS},{self.metric.partition(',')[2]}")
+        return {
+            "problems": len(self.problems),
+            "samples": int(self.samples["sample"].max()) + 1,
+            "merged": len(self.listings) - len(self.problems) + self.task.metadata.get("merged_problems", 0),
+            FAULTS: sum(map(bool, faults.values())) if faults else None,
+        }
+
+    def budget_curve(self) -> Iterator[tuple[int, float, bool]]:
+        """Each budget, a run's score at it, and whether that is exact. If not, cut samples count as wrong."""
+        samples = self.samples
+        weights = 1 / samples.groupby("problem")["score"].transform("size").to_numpy() / len(self.problems)
+        tokens, scores, logged = (samples[name].to_numpy() for name in ("tokens", "score", "right_when_cut"))
+        longest = int(tokens.max())
+        for budget in [*(budget for budget in CURVE_BUDGETS if budget < longest), longest]:
+            cut = tokens > budget
+            right_anyway = [budget in (budgets or ()) for budgets in logged[cut]]
+            score = weights[~cut] @ scores[~cut] + weights[cut] @ right_anyway
+            yield budget, float(score), all(budgets is not None for budgets in logged[cut])
+
+    def majority_votes(self) -> Iterator[tuple[int, float, float]]:
+        """Each number of voters k, their total tokens, and maj@k averaged over disjoint sets of k samples."""
+        repeats = self.counts["samples"] if self.samples["vote"].notna().any() else 1
+        for k in sorted({repeats, *(2**power for power in range(repeats.bit_length()))} - {1}):
+            voters = self.samples.loc[self.samples["sample"] < repeats // k * k]
+            polls = [voters["problem"], voters["doc_id"], voters["sample"] // k]
+            votes = voters["score"].groupby([*polls, voters["vote"]]).transform("size")
+            leading = votes == votes.groupby(polls).transform("max")  # A tie scores what a random choice would.
+            scores = voters["score"].where(leading).groupby(polls).mean().fillna(0)
+            yield k, k * self.means["tokens"], float(scores.groupby("problem").mean().mean())
+
+
+def load(*folders: str | os.PathLike[str]) -> pd.DataFrame:
+    """Return a table with a row for each sample of these studies or lm-eval outputs, however many folders hold it.
+
+    Its columns are `study`, `model`, `task`, `mode`, `condition`, `problem`, `doc_id`, `sample`, `score` and `tokens`;
+    the flags `truncated`, `traced`, `forced`, `empty` and `unboxed`, as 0 or 1; and the whole texts `prompt`, `gold`,
+    `extracted`, `answer` and `trace`. What a run did not log is NaN. Of plain outputs, the first is the baseline.
+    """
+    if not folders:
+        raise R2TError("Give load the folder of a study, or the --output_path of an `lm_eval --log_samples` run.")
+    arms = [arm for arm in load_arms([Path(folder) for folder in folders], "whole") if arm.status == "finished"]
+    parts = [
+        rows.assign(study=arm.study.label, model=arm.model, task=arm.cell.task, mode=arm.cell.mode, condition=arm.label)
+        for arm, rows in without_copies(arms)
+    ]
+    return pd.concat(parts or [pd.DataFrame()], ignore_index=True).reindex(columns=COLUMNS + TEXTS)
+
+
+def by_problem(samples: pd.DataFrame) -> pd.DataFrame:
+    """Each problem's means over its samples."""
+    return samples.groupby("problem", sort=False)[["score", "tokens", *SHARES]].mean()
+
+
+def without_copies(arms: Sequence[Arm]) -> Iterator[tuple[Arm, pd.DataFrame]]:
+    """Each arm with the samples that no earlier one holds.
+
+    Runs share samples if they have the same settings and agree wherever they overlap. Dropping only those that happen
+    to agree would select on the answer.
+    """
+    earlier: dict[str, list[dict[tuple[int, str, int], int]]] = {}
+    for arm in arms:
+        places = zip(*(arm.samples[name].tolist() for name in ("doc_id", "problem", "sample")), strict=True)
+        own = dict(zip(places, arm.samples["sample_hash"].tolist(), strict=True))
+        alike = earlier.setdefault(arm.task.run.settings if arm.task else "", [])
+        copies = [other for other in alike if all(own[place] == other[place] for place in own.keys() & other)]
+        alike.append(own)
+        yield arm, arm.samples[[not any(place in other for other in copies) for place in own]]
+
+
+def load_arms(folders: Sequence[Path], texts: str) -> list[Arm]:
+    """The cells of all the folders, by task, then study, then mode. A folder and its copy are one."""
+    studies: dict[Path, Manifest] = {}
+    outputs = []
+    for folder in (folder.expanduser().resolve() for folder in folders):
+        if not (folder / FILE_NAME).exists():
+            outputs.append(find_results(folder))
+        elif (manifest := Manifest.load(folder)) not in studies.values():
+            studies[folder] = manifest
+    names = [manifest.name for manifest in studies.values()]
+    if len(set(names)) < len(names):
+        names = _folder_names(list(studies))
+    parts = [_study_arms(name, *study, texts) for name, study in zip(names, studies.items(), strict=True)]
+    parts += [run_arms([load_run(path, texts) for path in dict.fromkeys(outputs)])] if outputs else []
+    arms = [arm for part in parts for arm in sorted(part, key=lambda arm: arm.cell.mode)]
+    _label(arms)
+    tasks = list(dict.fromkeys(arm.cell.task for part in parts for arm in part))
+    return sorted(arms, key=lambda arm: tasks.index(arm.cell.task))
+
+
+def run_arms(runs: Sequence[Run], metric: str | None = None) -> list[Arm]:
+    """Plain outputs as a study. The first is the baseline, as is the first untreated one in the other mode."""
+    usual_mode = next((run.mode for run in runs if run.mode), "base")
+    folders = [run.path.parents[run.path.name.startswith("results_")] for run in runs]
+    conditions: list[tuple[str, str]] = []
+    for run, folder in zip(runs, _folder_names(folders), strict=True):
+        mode = run.record.mode_asked if run.record else run.mode or usual_mode
+        primer = short_name(str(run.treatment.get("primer", "")))
+        name = BASELINE if not conditions or not run.treatment else R2T if primer == "rotated" else primer or folder
+        conditions.append((mode, folder if (mode, name) in conditions else name))
+    cells = [
+        (run.tasks[task], Cell(task=task, lm_eval_task=task, mode=mode, condition=name, control=name in CONTROLS))
+        for run, (mode, name) in zip(runs, conditions, strict=True)
+        for task in run.tasks
+    ]
+    models = {cell.mode: task.run.model for task, cell in reversed(cells)}
+    manifest = Manifest(name=short_name(runs[0].model), models=models, cells=[cell for _, cell in cells])
+    subtasks = runs[0].results.get("group_subtasks") or {}
+    groups = {name: _tasks_under(name, subtasks) for name in subtasks if subtasks[name]}
+    study = Study(manifest.name, manifest, groups=groups)
+    metrics = {}
+    for name in dict.fromkeys(task.name for task, _ in cells):
         try:
-            line = from_json(raw, cache_strings="keys")
-            problems = by_filter.setdefault(line["filter"], {})
-            doc_id = int(line["doc_id"])
-            if doc_id in problems:
-                raise R2TError(f"{path} holds problem {doc_id} twice (line {number}). {RERUN}")
-            problems[doc_id] = _problem(line, offset, config, stock_model, excerpt_length)
-        except MALFORMED as error:
-            raise R2TError(f"{path} is damaged or cut short at line {number}. {RERUN}") from error
-    return {name: dict(sorted(problems.items())) for name, problems in by_filter.items()}
+            metrics[name] = _choose_metric(metric, [run.tasks[name] for run in runs if name in run.tasks])
+        except R2TError as error:
+            study.left_out.append(str(error))
+    if not metrics:
+        raise R2TError("\n".join(study.left_out))
+    finished = [(task, cell.model_copy(update={"status": "finished"})) for task, cell in cells if task.name in metrics]
+    return [_arm(study, cell, task.run.model, task, metrics[task.name]) for task, cell in finished]
 
 
-def read_line(path: Path, problem: LoggedProblem) -> Line:
-    with path.open("rb") as file:
-        file.seek(problem.offset)
-        return from_json(file.readline())
+def short_name(name: str) -> str:
+    """A model's or a file's name without the folders above it, which are no business of a report's readers."""
+    path = Path(name)
+    return "/".join(path.parts[-2 if path.name == "model" else -1 :]) if path.is_absolute() else name
 
 
-def is_generative(config: TaskConfig) -> bool:
-    return config.get("output_type", "generate_until") == "generate_until"
+def _folder_names(folders: Sequence[Path]) -> list[str]:
+    names = [folder.absolute().name for folder in folders]
+    is_clear = len({*names, BASELINE, R2T, *CONTROLS}) == len(names) + 2 + len(CONTROLS)
+    return names if is_clear else [f"{name} ({number})" for number, name in enumerate(names, start=1)]
 
 
-def filter_steps(config: TaskConfig, name: str) -> list[dict[str, Any]]:
-    """The steps of a stock task's filter. One that lists no filter gets lm-eval's default."""
-    listed = (entry["filter"] for entry in config.get("filter_list") or [] if entry["name"] == name)
-    return next(listed, [{"function": "take_first"}])
+def _tasks_under(name: str, subtasks: dict[str, list[str]]) -> list[str]:
+    return [task for child in subtasks.get(name) or [] for task in _tasks_under(child, subtasks)] or [name]
 
 
-def _numbered_lines(path: Path) -> Iterator[tuple[int, int, bytes]]:
-    """Each line that is not blank, after its number and its offset."""
-    offset = 0
-    try:
-        with path.open("rb", buffering=READ_BUFFER) as file:
-            for number, raw in enumerate(file, start=1):
-                if not raw.isspace():
-                    yield number, offset, raw
-                offset += len(raw)
-    except OSError as error:
-        raise R2TError(f"Cannot read {path}: {error.strerror}. {RERUN}") from error
+def _study_arms(label: str, folder: Path, manifest: Manifest, texts: str) -> list[Arm]:
+    rotations: dict[str, Rotation] = {mode: Rotation.load(folder / file) for mode, file in manifest.rotations.items()}
+    study = Study(label, manifest, rotations)
+    tasks = {cell.key: task for cell in manifest.cells if (task := _cell_task(folder, cell, texts))}
+    for mode, rotation in rotations.items():
+        cells = [cell for cell in manifest.cells if cell.mode == mode and "rotation" not in cell.arguments]
+        records = [tasks[cell.key].run.record for cell in cells if cell.key in tasks]
+        used = {record.rotation_digest for record in records if record and record.rotation_digest}
+        if used and rotation.digest not in used:
+            raise R2TError(f"The {mode} rotation in {folder} is not the one that its cells used. Run the study again.")
+    labels = {key[0] for key in tasks}
+    metrics = {label: _choose_metric(None, [tasks[key] for key in tasks if key[0] == label]) for label in labels}
+    arms = []
+    for cell in manifest.cells:
+        task = tasks.get((cell.task, cell.mode, BASELINE) if cell.status == "same" else cell.key)
+        model = manifest.models[cell.mode]
+        arms.append(_arm(study, cell, model, task, metrics[cell.task]) if task else Arm(study, cell, model))
+    return arms
 
 
-def _problem(
-    line: Line, offset: int, config: TaskConfig, stock_model: bool, excerpt_length: int | None
-) -> LoggedProblem:
-    generations = line.get("generations") or []
-    graded_by_us = any("acc" in generation for generation in generations)
-    samples = len(generations) if graded_by_us else _samples_kept(config, line["filter"])
-    generative = is_generative(config)
-    # Several processes pad the last request with surplus responses, which are never scored.
-    responses = [str(text) for texts in line["resps"] for text in texts[:samples]] if generative else []
-    prompt = str(line["arguments"]["gen_args_0"]["arg_0"])
-    filtering = None
-    if responses and not graded_by_us:
-        filtering = hash(tuple(responses)), hash(str(line["filtered_resps"]))
-    return LoggedProblem(
-        identity=identify(line, config, generative=generative),
-        prompt_length=len(prompt),
-        metrics={name: _number(line[name]) for name in line["metrics"] if line.get(name) is not None},
-        samples=samples,
-        graded_by_us=graded_by_us,
-        filtering=filtering,
-        usage=_usage(generations[:samples]),
-        markers=_markers(prompt, responses) if stock_model else Markers(),
-        excerpt=excerpt(line, samples, excerpt_length) if excerpt_length else None,
-        offset=offset,
+def _cell_task(folder: Path, cell: Cell, texts: str) -> TaskRun | None:
+    """None unless the cell is finished, and no later run has taken its place."""
+    if cell.folder is None:
+        return None
+    path = next((folder / cell.folder).rglob(cell.results), None) if cell.results else folder / cell.folder
+    if path is None:
+        return None
+    run = load_run(path, texts)
+    recorded = run.record.treatment if run.record else {}
+    planned = {name: value for name, value in cell.arguments.items() if name in MethodSpec.treatment_fields()}
+    spec = MethodSpec.parse(planned | {"rotation": None})
+    is_untreated = cell.condition == BASELINE or (planned.get("rotation") == "none" and not spec.treatment())
+    # A file has more than one path, and a rotation without provenance can only hold out problems.
+    checked = {name for name in planned if not USER_FUNCTION.fullmatch(str(planned[name]))} - {"rotation", "hold_out"}
+    if not (
+        cell.lm_eval_task in run.tasks
+        and (run.record.mode_asked if run.record else run.mode) == cell.mode
+        and bool(recorded) != is_untreated
+        and all(getattr(spec, name) in (recorded[name], None) for name in checked & recorded.keys())
+    ):
+        raise R2TError(
+            f"{run.path} should hold {cell.lm_eval_task} as {condition_name(cell.mode, cell.condition)}, but holds "
+            f"{', '.join(run.tasks)} ({run.describe()}). Delete that folder and run `r2t study` again."
+        )
+    return run.tasks[cell.lm_eval_task]
+
+
+def _choose_metric(wanted: str | None, tasks: Sequence[TaskRun]) -> str:
+    """Resolve `name`, `name,filter` or nothing to a metric that is a mean over problems in all the runs."""
+    usable = [metric for metric in tasks[0].reported if all(task.is_mean(metric) for task in tasks)]
+    name, _, filter_name = (part.strip() for part in (wanted or "acc").partition(","))
+    matches = [each for each in usable if each == f"{name},{filter_name or each.partition(',')[2]}"]
+    matches += [] if wanted else [each for each in usable if each.partition(",")[0] not in COSTS]
+    if matches:
+        return matches[0]
+    cure = f"Choose one with --metric: {' or '.join(usable)}." if usable else "It cannot be compared."
+    raise R2TError(
+        f"{tasks[0].name} has no {f'metric {wanted!r}' if wanted else 'score'} that is a mean of one number per "
+        f"problem in every run. {cure}"
     )
 
 
-def _samples_kept(config: TaskConfig, filter_name: str) -> int:
-    """How many of a stock task's `repeats` its filter lets through to the score."""
-    kept = config.get("repeats", 1)
-    for step in filter_steps(config, filter_name):
-        if step["function"] == "majority_vote":
-            break
-        if step["function"] == "take_first":
-            return 1
-        if step["function"] == "take_first_k":
-            kept = min(kept, step["k"])
-    return kept
-
-
-def _usage(generations: list[dict[str, Any]]) -> Usage:
-    if not generations or any("tokens" not in generation for generation in generations):
-        return Usage(None, None, None)
-    count = len(generations)
-    return Usage(
-        tokens=sum(generation["tokens"] for generation in generations) / count,
-        truncated=sum(generation["finish_reason"] == "length" for generation in generations) / count,
-        traced=sum(bool(generation["trace"]) for generation in generations) / count,
+def _arm(study: Study, cell: Cell, model: str, task: TaskRun, metric: str) -> Arm:
+    """Score a task's samples. One that was not graded by itself takes its problem's score."""
+    run, values = task.run, task.values[metric]
+    samples = task.samples[(task.samples["filter"] == metric.partition(",")[2]) & task.samples["doc_id"].isin(values)]
+    scores = samples["doc_id"].map(values).astype(float)
+    is_own = (samples["acc"].groupby(samples["doc_id"]).transform("mean") - scores).abs() < 1e-9
+    samples = samples.assign(
+        score=samples["acc"].where(is_own & metric.startswith("acc"), scores),
+        problem=samples["doc_id"].map(_name_problems(samples, task.name)),
     )
+    if not run.record:
+        shows = not run.think_end_token and (task.shows_delimiters or run.mode == "base")
+        traced = (samples["opened"] | samples["closed"]).astype(float) if shows else math.nan
+        samples = samples.assign(traced=traced)
+        samples.loc[samples["prompt_opens"], "traced"] = 1.0
+    return Arm(study, cell, model, task, metric, samples, cell.condition)
 
 
-def _markers(prompt: str, responses: list[str]) -> Markers:
-    unclosed = [text for text in responses if not any(family.close_marker in text for family in FAMILIES)]
-    return Markers(
-        prompt_ends_open=any(family.ends_open(prompt) for family in FAMILIES),
-        opened=sum(any(family.open_marker in text for family in FAMILIES) for text in unclosed),
-        closed=len(responses) - len(unclosed),
-    )
+def _name_problems(samples: pd.DataFrame, task: str) -> dict[int, str]:
+    """Each doc_id's problem. Listings with the same document, or the same question and answer, are one."""
+    asked: dict[int, tuple[int, int]] = {}
+    firsts: dict[object, str] = {}
+    owners: dict[str, int] = {}
+    names = {}
+    columns = ["doc_id", "problem", "doc_hash", "image_hash", "asked_hash", "question_hash"]
+    for doc_id, problem, doc, image, exactly, question in zip(
+        *(samples[name].tolist() for name in columns), strict=True
+    ):
+        earlier, its_question = asked.setdefault(exactly, (doc_id, question))
+        if its_question != question:
+            raise R2TError(
+                f"{task} lists one problem with two keys: doc_id {earlier} and {doc_id} ask the same and expect "
+                "different answers. Correct the data, or leave the wrong one out with --samples, and run again."
+            )
+        # Problems can share a statement, and differ in a passage, their choices or an image.
+        own = problem if owners.setdefault(problem, doc_id) == doc_id else f"{problem}-{doc_id}"
+        names[doc_id] = firsts.setdefault(question, firsts.get((doc, image), own))
+        firsts.setdefault((doc, image), names[doc_id])
+    return names
 
 
-def _number(value: object) -> float | None:
-    return float(value) if isinstance(value, int | float) and math.isfinite(value) else None
+def _label(arms: Sequence[Arm]) -> None:
+    """R2T is labelled with all its changes, and any other condition with those in which its namesakes differ."""
+    conditions: dict[tuple[Study, str, str], list[Arm]] = {}
+    for arm in arms:
+        conditions.setdefault((arm.study, arm.cell.mode, arm.cell.condition), []).append(arm)
+    changes = {
+        key: max(each, key=lambda arm: (arm.status == "finished", arm.arguments.get("rows_used", math.inf))).changes
+        for key, each in conditions.items()
+    }
+    for key, own in changes.items():
+        name = key[2]
+        namesakes = [other for other_key, other in changes.items() if other_key[1:] == key[1:]]
+        shown = {
+            argument: value
+            for argument, value in own.items()
+            if name == R2T or argument == "rows_used" or any(other.get(argument) != value for other in namesakes)
+        }
+        for arm in conditions[key]:
+            arm.label = f"{name} ({arguments_text(dict(sorted(shown.items())))})" if shown else name

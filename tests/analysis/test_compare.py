@@ -1,7 +1,9 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
+from dataclasses import asdict
 
 import numpy as np
 import pytest
@@ -23,8 +25,11 @@ from scipy import stats
 
 from benchmarks.synthetic_runs import DATE, write_run
 from r2t_lmeval.analysis.compare import compare_runs
+from r2t_lmeval.analysis.report import report_folders
 from r2t_lmeval.analysis.runs import load_run
+from r2t_lmeval.analysis.samples import load
 from r2t_lmeval.errors import R2TError
+from r2t_lmeval.method.probe import ProbeResult
 
 baseline, treated = pytest.fixture(all_wrong, name="baseline"), pytest.fixture(all_right, name="treated")
 
@@ -103,6 +108,13 @@ def test_text_names_the_metric_and_the_rows_that_are_never_primed(harness_runs):
     assert "Neither run is primed" in text
 
 
+def test_lm_evals_own_output_can_be_reported_and_loaded(harness_runs, tmp_path):
+    text = " ".join(report_folders(harness_runs, tmp_path).split())
+    assert "named (+40.0) helped" in text  # The log-likelihood task is not pooled with it.
+    scores = load(*harness_runs).groupby(["task", "condition"])["score"].mean()
+    assert scores["sums"].to_dict() == {"baseline": 0.25, "named": 0.65}
+
+
 def test_a_filter_can_be_chosen_and_tasks_without_the_metric_are_named(harness_runs):
     result = json.loads(compare_runs(*harness_runs, "exact_match,raw").to_json())
     assert {name: task["treated"] for name, task in result["tasks"].items()} == {"sums": 0}
@@ -172,8 +184,10 @@ def test_one_problem_gives_strict_json(tmp_path):
     assert (result["low"], result["high"], result["p"], result["detectable"]) == (-1, 1, 1, None)
 
 
-def test_a_probe_that_found_the_model_derailed_is_passed_on(baseline, treated):
-    assert "derails" in compare_runs(baseline, edit_results(treated, r2t(probe={"derailed": True}))).to_text()
+@pytest.mark.parametrize(("finding", "verb"), [("derailed", "derails"), ("disturbed", "disturbs")])
+def test_what_the_probe_found_is_passed_on(baseline, treated, finding, verb):
+    probe = asdict(ProbeResult(False, False, None, None, None, [])) | {finding: True}
+    assert verb in compare_runs(baseline, edit_results(treated, r2t(probe=probe))).to_text()
 
 
 def test_swapped_folders_are_pointed_out(baseline, treated):
@@ -270,7 +284,7 @@ def few_shot(line):
 
 def retyped(line):
     request = line["arguments"]["gen_args_0"]
-    request["arg_0"] = request["arg_0"].lower() + "\n" * (line["doc_id"] // 40)
+    request["arg_0"] = request["arg_0"] + "\n" * (line["doc_id"] // 40)
 
 
 FEW_SHOT = configured(num_fewshot=1, doc_to_text="Question: {{problem}} Answer:", doc_to_target="{{answer}}")
@@ -310,6 +324,33 @@ def test_one_question_about_different_images_is_several_problems(tmp_path):
     assert row(run, run)["n"] == 80
 
 
+def test_problems_that_differ_in_case_are_two(tmp_path):
+    def find(line):
+        line["doc"]["problem"] = line["arguments"]["gen_args_0"]["arg_0"] = f"Find {'Rr'[line['doc_id']]}."
+        line["target"] = "1"
+
+    run = write_run(tmp_path, {"t": lines(RIGHT[:2], find)})
+    assert (row(run, run)["n"], row(run, run)["merged"]["treated"]) == (2, 0)
+
+
+def test_one_question_on_different_passages_is_several_problems(tmp_path):
+    def read(line):
+        line["doc"] = {"question": "Is it true?", "passage": line["doc"]["prompt"]}
+        line["target"] = "yes"
+
+    run = write_run(tmp_path, {"t": lines(edit=read)})
+    assert row(run, run)["n"] == 12
+
+
+def test_repeats_among_images_count_once_if_either_run_shows_them(tmp_path):
+    def pictured(name):
+        return lambda line: line["arguments"]["gen_args_0"].update(arg_2={"visual": [name(line["doc_id"])]})
+
+    hashed = write_run(tmp_path / "a", {"t": listed(2, pictured(lambda doc_id: doc_id % 40))(np.zeros(40))})
+    by_address = write_run(tmp_path / "b", {"t": listed(2, pictured(hex))(np.ones(40))})
+    assert (row(hashed, by_address)["n"], row(by_address, hashed)["lost"]) == (40, 40)
+
+
 def test_problems_that_the_task_merged_are_counted_too(baseline, treated):
     assert row(baseline, edit_results(treated, configured(metadata={"merged_problems": 5})))["merged"]["treated"] == 5
 
@@ -346,6 +387,57 @@ def test_a_run_that_stopped_thinking_says_so(tmp_path):
     text = compare_runs(first, second).to_text()
     assert "100.0 / 25.0" in text
     assert "stopped thinking" in text
+
+
+def test_a_primer_that_makes_a_base_model_think_gets_its_verdict(tmp_path):
+    """Earlier releases recorded such a run as Reasoning."""
+    first = write_run(tmp_path / "a", {"t": lines(WRONG, trace="")})
+    second = write_run(tmp_path / "b", {"t": lines()}, mode="reasoning", mode_asked="base", primer="rotated")
+    result = row(first, second)
+    assert result["verdict"] == "better"
+    assert result["notes"] == [
+        "The model started thinking.",
+        "Of the treated samples, 100.0% wrote a trace (against 0.0%).",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("answer", "logged", "share", "words"),
+    [
+        (r"\boxed{1}", {"finish_reason": "length"}, "truncated", "25.0% ran out of budget (against 0.0%)"),
+        (r"\boxed{1}", {"forced": True}, "forced", "25.0% had their trace closed by force (against 0.0%)"),
+        (" \n", {}, "empty", "25.0% gave an empty answer (against 0.0%)"),
+        ("It is 1.", {}, "unboxed", "25.0% had no box (against 0.0%)"),
+    ],
+)
+def test_outcomes_are_stated_beside_the_verdict(tmp_path, answer, logged, share, words):
+    def one_in_four(line):
+        if line["doc_id"] % 2:
+            line["resps"][0][0] = answer
+            line["generations"][0].update(logged)
+
+    texts = {"preamble": r"Use \boxed{}. ", "answer": r"\boxed{1}"}
+    first = write_run(tmp_path / "a", {"t": lines(WRONG, **texts)})
+    result = row(first, write_run(tmp_path / "b", {"t": lines(RIGHT, one_in_four, **texts)}, primer="rotated"))
+    assert (result["verdict"], result[share]) == ("better", {"baseline": 0, "treated": 0.25})
+    assert words in result["notes"][0]
+
+
+def test_a_task_that_asks_for_no_box_has_no_share_without_one(baseline, treated):
+    assert row(baseline, treated)["unboxed"] == {"baseline": None, "treated": None}
+
+
+def test_a_cap_on_the_rows_that_was_not_reached_is_not_reported(baseline, treated):
+    edit_results(treated, r2t(max_pairs=1000, tasks={"t": {"tokens": 2, "truncated": 0, "traced": 1, "rows_used": 60}}))
+    described = compare_runs(baseline, treated).treated.describe()
+    assert "rows_used=60" in described
+    assert "1000" not in described
+    assert "max_pairs=60" in compare_runs(baseline, edit_results(treated, r2t(max_pairs=60))).treated.describe()
+
+
+def test_halves_round_alike(tmp_path):
+    runs = [write_run(tmp_path / str(right), {"t": lines(np.arange(80)[:, None] < right)}) for right in (44, 49)]
+    assert re.search(r"(?s)55\.0 +61\.3 .* \+6\.3 \[", compare_runs(*runs).to_text())
 
 
 @pytest.mark.parametrize(

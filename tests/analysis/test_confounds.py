@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 from compared_runs import (
@@ -8,20 +10,27 @@ from compared_runs import (
     configured,
     confounds,
     edit_results,
+    identity,
     lines,
     model_args,
     r2t,
     recorded,
     requested,
+    row,
     weights,
     without_top_k,
 )
 
 from benchmarks.synthetic_runs import write_run
 from r2t_lmeval.analysis.compare import compare_runs
+from r2t_lmeval.cli import main
 from r2t_lmeval.method.spec import MethodSpec
 
 baseline, treated = pytest.fixture(all_wrong, name="baseline"), pytest.fixture(all_right, name="treated")
+
+
+def stored_in(dtype):
+    return lambda results: results["config"].update(model_dtype=dtype)
 
 
 @pytest.mark.parametrize(
@@ -50,10 +59,17 @@ baseline, treated = pytest.fixture(all_wrong, name="baseline"), pytest.fixture(a
         ([weights(None)], []),
         ([weights(None), model_args(pretrained="org/other")], ["models differ"]),
         ([weights(None), model_args(peft="an/adapter")], ["models differ"]),
-        ([r2t(backend="hf", arithmetic="float32")], []),
+        ([identity(config={"rms_norm_eps": 0.01})], ["models differ"]),
+        ([identity(config={"rms_norm_eps": 1e-6, "added_by_a_later_transformers": 1})], []),
+        ([identity(adapters="another lora_alpha")], ["models differ"]),
+        ([identity(custom_code="a forward hook")], ["models differ"]),
+        ([identity(compute_dtype="float32")], ["dtypes differ"]),
+        ([stored_in("torch.float32")], []),
+        ([weights("0123abcd"), r2t(arithmetic="float32")], ["dtypes differ"]),
+        ([weights("0123abcd"), r2t(arithmetic="bfloat16"), stored_in("torch.float32")], []),
         ([r2t(backend="vllm")], ["back ends differ"]),
         ([model_args(quantize="nf4")], ["quantisation differs"]),
-        ([lambda results: results["config"].update(model_dtype="torch.float16")], ["dtypes differ"]),
+        ([as_stock, weights("0123abcd"), stored_in("torch.float16")], ["dtypes differ"]),
         ([lambda results: results["config"]["r2t"].update(mode="reasoning")], ["modes differ"]),
     ],
 )
@@ -109,16 +125,45 @@ def test_older_runs_are_matched_by_their_real_folder(tmp_path, baseline, treated
     assert confounds(edit_results(baseline, model_args(pretrained="others")), treated) == ["models differ"]
 
 
-def test_every_field_of_the_method_spec_is_a_treatment_or_a_confound(baseline, treated, monkeypatch):
-    shared, treatment = [*MethodSpec.shared_fields(), "new_shared"], [*MethodSpec.treatment_fields(), "new_treatment"]
-    monkeypatch.setattr(MethodSpec, "shared_fields", lambda: shared)
-    monkeypatch.setattr(MethodSpec, "treatment_fields", lambda: treatment)
-    edit_results(treated, r2t(new_treatment=3, **dict.fromkeys(shared, "b")))
+def test_every_field_of_the_method_spec_is_a_treatment_or_a_confound(baseline, treated):
+    shared = MethodSpec.shared_fields()
+    edit_results(treated, r2t(**dict.fromkeys(MethodSpec.model_fields, 3)))
     assert confounds(baseline, treated) == []  # The baseline predates them all.
-    assert "new_treatment=3" in compare_runs(baseline, treated).treated.setup.describe()
+    described = compare_runs(baseline, treated).treated.describe()
+    assert [name for name in MethodSpec.model_fields if f" {name}=3" not in described] == list(shared)
     edit_results(baseline, r2t(**dict.fromkeys(shared, "a")))
     assert confounds(baseline, treated) == [f"{name} differs" for name in shared if name != "enable_thinking"]
     assert "think_close" in shared
+
+
+def test_a_change_of_config_is_named(baseline, treated):
+    edit_results(treated, identity(config={"rope_parameters": {"rope_type": "default"}}))
+    edit_results(baseline, identity(config={"rope_parameters": {"rope_type": "yarn"}}))
+    assert (
+        "rope_parameters is {'rope_type': 'yarn'} in the baseline" in row(baseline, treated)["confounds"][0]["detail"]
+    )
+
+
+def test_what_cannot_be_told_of_two_models_is_said(baseline, treated):
+    for run in (baseline, treated):
+        edit_results(run, identity(custom_code="a forward hook"))
+    assert "custom code" in compare_runs(baseline, treated).notes[0]
+    assert "by their weights alone" in compare_runs(edit_results(baseline, weights("0123abcd")), treated).notes[0]
+
+
+def test_differences_named_as_the_treatment_get_a_verdict(tmp_path, baseline, capsys):
+    def instructed(line):
+        line["arguments"]["gen_args_0"]["arg_0"] += "Think."
+
+    other = write_run(tmp_path / "other", {"t": lines(edit=instructed)}, mode="reasoning")
+    assert confounds(baseline, other) == ["prompts differ", "modes differ"]
+    assert [each["summary"] for each in row(baseline, other, treatment=["mode"])["confounds"]] == ["prompts differ"]
+    assert main(["compare", str(baseline), str(other), "--treatment", "prompts,mode", "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert (result["tasks"]["t"]["verdict"], result["notes"]) == ("better", [])
+    assert result["tasks"]["t"]["notes"] == ["Part of the treatment: prompts differ, modes differ."]
+    assert main(["compare", "absent", "absent", "--treatment", "prompt"]) == 1
+    assert "Did you mean 'prompts'?" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("do_sample", "expected"), [(True, ["back ends differ"]), (False, [])])

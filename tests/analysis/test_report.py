@@ -3,19 +3,27 @@ import json
 import re
 import shutil
 import subprocess
+from dataclasses import replace
 from html.parser import HTMLParser
+from statistics import multimode
 from urllib.parse import unquote
 
 import numpy as np
 import pytest
+import yaml
+from compared_runs import edit_results
 from scipy import stats
 
+from benchmarks.simulated_studies import RECIPES
 from benchmarks.synthetic_runs import planned_cell, sample_lines, write_cell, write_manifest, write_run
 from r2t_lmeval.analysis import figures, report
 from r2t_lmeval.analysis.compare import compare_runs
 from r2t_lmeval.analysis.report import report_folders, write_report
 from r2t_lmeval.analysis.tables import Table
+from r2t_lmeval.cli import main
+from r2t_lmeval.engines.settings import CURVE_BUDGETS
 from r2t_lmeval.errors import R2TError
+from r2t_lmeval.files import shipped_folder
 from r2t_lmeval.method.probe import ProbeResult
 from r2t_lmeval.method.rotation import Rotation
 from r2t_lmeval.method.rotation_file import Origin, Provenance, Source
@@ -108,10 +116,11 @@ def joint(tmp_path_factory):
 
 def test_the_terminal_gets_the_conclusion_and_one_table(tmp_path, no_figures):
     text = build(tmp_path, cells_of(tmp_path), note="A toy model.")
-    assert re.search(r"(?s)A toy model.*In Base mode, R2T helped.*In Reasoning mode, R2T made no.*\nTask ", text)
-    assert re.search(r"Task +Base +Base\+R2T +Reasoning +Reasoning\+R2T\n", text)
-    assert re.search(r"\naime25 +20.0 \[.*?\] +70.0 \[.*?\] +80.0 \[.*?\] +75.0 \[", text)
-    assert "wrote a trace" in text
+    assert re.search(r"(?s)A toy model.*In Base mode, R2T helped.*In Reasoning mode, R2T made no.*\nCondition ", text)
+    rows = re.findall(r"\n((?:Base|Reasoning)\S*) +(\d+\.\d) +2", text)
+    names = ["Base", "Base+R2T", "Base+solver=svd", "Base+random", "Reasoning", "Reasoning+R2T"]
+    assert rows == [(name, f"{5 * right:.1f}") for name, right in zip(names, RIGHT.values(), strict=True)]
+    assert re.search(r"Base\+R2T +70.0 +2 +\+50.0 \[.*\] +better\n", text)
     assert text.count("\n---") == 1
     *body, last = text.splitlines()
     assert max(map(len, body)) <= 110
@@ -119,9 +128,11 @@ def test_the_terminal_gets_the_conclusion_and_one_table(tmp_path, no_figures):
 
 
 def test_studies_join_into_table_1_with_the_papers_figures_beside_ours(joint):
-    header, ours, paper, *_ = Page(joint[0] / "report.html").tables["main"]
-    assert header[:7] == ["Task", "Study", "Source", "Base", "Tok", "Base+R2T", "Tok"]
-    assert ours == ["aime25", "first", "here", "20.0", "2", "70.0", "2", "80.0", "2", "75.0", "2"]
+    groups, header, ours, paper, *_ = Page(joint[0] / "report.html").tables["main"]
+    assert groups == ["", "Base", "Base+R2T", "Reasoning", "Reasoning+R2T"]
+    assert header == ["Task", "Study", "Source", *["Acc %", "Tok"] * 4]
+    scores = [re.sub(r" \[\S+, \S+\]$", "", cell) for cell in ours]
+    assert scores == ["aime25", "first", "here", "20.0", "2", "70.0", "2", "80.0", "2", "75.0", "2"] != ours
     assert paper == ["", "", "paper", "-", "-", "46.67", "8299", "-", "-", "-", "-"]
     rows = csv_rows(joint[0] / "table.csv")
     assert {row["model"] for row in rows} == {"org/first", "org/second"}
@@ -137,7 +148,7 @@ def test_studies_join_into_table_1_with_the_papers_figures_beside_ours(joint):
 
 
 def test_figures_are_written_and_figure_1s_numbers_reach_every_output(joint):
-    for name in ("differences", "figure1-geometry", "figure3-mathvision"):
+    for name in ("differences", "budget", "figure1-geometry", "figure3-mathvision"):
         assert (joint[0] / "figures" / f"{name}.pdf").read_bytes().startswith(b"%PDF")
         assert "<svg" in (joint[0] / "figures" / f"{name}.svg").read_text()
     assert re.findall(r">(\d\d\.\d)</text>", (joint[0] / "figures/figure3-mathvision.svg").read_text()) == [
@@ -147,6 +158,9 @@ def test_figures_are_written_and_figure_1s_numbers_reach_every_output(joint):
     isa = first @ second / np.linalg.norm(first) / np.linalg.norm(second)
     for name in ("table.csv", "figures/figure1-geometry.csv"):
         assert float(csv_rows(joint[0] / name)[0]["isa"]) == pytest.approx(isa)
+    drawn = re.findall(r">([^<>]+)</text>", (joint[0] / "figures/figure1-geometry.svg").read_text())
+    assert {f"{isa:.2f}", "org/first, Base", "aime25"} <= set(drawn)
+    assert ">Control</text>" in (joint[0] / "figures/differences.svg").read_text()
     assert rf"{isa:.3f} \\" in (joint[0] / "table.tex").read_text()
     assert Page(joint[0] / "report.html").tables["geometry"][1][-1] == f"{isa:.3f}"
 
@@ -182,10 +196,24 @@ def test_every_table_has_a_label_of_its_own_and_fits_a_page(joint):
     assert {"main", "pooled", "long-3"} <= set(labels)
 
 
+def test_each_table_has_a_file_that_names_the_model_and_no_folder(tmp_path, no_figures):
+    reused = {"base": str(tmp_path / "fitted.safetensors")}
+    models = dict.fromkeys(["base", "reasoning"], str(tmp_path / "Tiny-3B"))
+    build(tmp_path, cells_of(tmp_path), models=models, reused_rotations=reused)
+    together = (tmp_path / "table.tex").read_text()
+    files = {path.name: path.read_text() for path in (tmp_path / "tables").iterdir()}
+    assert sorted(files) == sorted(f"r2t-{label}.tex" for label in re.findall(r"\\label\{tab:r2t-(.+)\}", together))
+    assert all(text.count(r"\caption") == 1 and "(Tiny-3B)" in text for text in files.values())
+    assert "fitted.safetensors" in together
+    assert not re.search(r"\?|/\w+/", together)
+    assert r"\multicolumn{2}{c}{Base+R2T}" in files["r2t-main.tex"]
+
+
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
 @pytest.mark.parametrize("packages", ["booktabs", "booktabs,graphicx"])
 def test_the_tex_compiles(joint, tmp_path, packages):
-    shutil.copy(joint[0] / "table.tex", tmp_path)
+    tables = sorted((joint[0] / "tables").iterdir())
+    (tmp_path / "table.tex").write_text("\\clearpage\n".join(path.read_text() for path in tables))
     document = rf"\documentclass{{article}}\usepackage{{{packages}}}\begin{{document}}\input{{table}}\end{{document}}"
     (tmp_path / "paper.tex").write_text(document)
     done = subprocess.run(["pdflatex", "-halt-on-error", "paper"], cwd=tmp_path, capture_output=True, text=True)
@@ -207,14 +235,16 @@ def test_cells_that_were_not_run_have_rows_that_say_why(tmp_path):
     statuses = {"R2T": "derailed", "empty": "same", "soft": "pending"}
     cells = [cells_of(tmp_path)[0], cells_of(tmp_path)[3]]
     cells += [planned_cell("r2t_aime25", "base", *each) for each in statuses.items()]
-    probed = ProbeResult(derailed=True, thinks=False, surprise=7.2, norm=120, token_norm=None, first_words=[", , ,"])
-    probes = {"base": {"R2T": probed}}
+    probed = ProbeResult(True, False, surprise=7.2, norm=120, token_norm=None, first_words=[", , ,"], kl=7.1, sink=0.97)
+    probes = {"base": {"R2T": probed, "random": replace(probed, derailed=False, disturbed=True)}}
     text = build(tmp_path, cells, probes=probes, reused_rotations={"base": "hf://a/b/c"})
-    assert re.search(r"Task +Base +Base\+R2T\n.*\naime25 +20.0 \[.*\] +left out: derailed\n", text)
+    assert re.search(r"\nBase +20.0 .*\n(.*\n)*Base\+R2T +- +- +- +left out: derailed\n", text)
     page = Page(tmp_path / "report.html")
     assert [row[-1] for row in page.tables["conditions"][2:]] == ["same as baseline", "not finished"]
     assert "controls" not in page.tables
-    assert page.tables["probe"][1] == ["Base+R2T", "yes", "no", "7.2", "120.0", "-", ", , ,"]
+    assert page.tables["probe"][2] == ["Base+R2T", "derailed", "no", "7.10", "0.97", "7.2", "120.0", "-", ", , ,"]
+    assert page.tables["probe"][1][:2] == ["Base+random", "disturbed"]
+    assert page.tables["main"][2][3] == "left out: derailed"
     assert "reused from hf://a/b/c" in page.text
     rows = csv_rows(tmp_path / "table.csv")
     assert [(row["status"], row["score"]) for row in rows[2:]] == [("derailed", ""), ("same", "0.2"), ("pending", "")]
@@ -229,13 +259,13 @@ def test_a_study_that_has_barely_begun_has_a_report(tmp_path, finished):
     assert ("20.0 [" in Page(tmp_path / "report.html").text) == bool(finished)
 
 
-def test_base_runs_that_thought_are_not_reported_as_base(tmp_path):
+def test_a_baseline_that_thought_is_not_reported_as_base(tmp_path, no_figures):
     cells, thought = cells_of(tmp_path)[:2], {"mode": "reasoning", "mode_asked": "base"}
     for cell, right in zip(cells, (4, 14), strict=True):
         write_run(tmp_path / cell.folder, {"r2t_aime25": first_right(right)}, **thought, **cell.arguments)
     text = build(tmp_path, cells)
     assert "no pooled verdict on R2T (ran as Reasoning)" in text
-    assert re.search(r"aime25 +ran as Reasoning +ran as Reasoning\n", text)
+    assert Page(tmp_path / "report.html").tables["main"][2][1] == "ran as Reasoning"
 
 
 @pytest.mark.parametrize("other", [0, 2, 3, 5])
@@ -250,7 +280,7 @@ def test_a_cell_that_is_not_what_the_manifest_says_is_refused(tmp_path, other):
 def test_a_rotation_that_the_cells_did_not_use_is_refused(tmp_path):
     Rotation.fit(INPUTS, THINKING).save(tmp_path / "base.safetensors")
     cell = write_cell(tmp_path, "t", "base", "R2T", first_right(3), rotation_digest="another")
-    with pytest.raises(R2TError, match="not the rotation that the cells used"):
+    with pytest.raises(R2TError, match="not the one that its cells used"):
         build(tmp_path, [cell], rotations={"base": "base.safetensors"})
 
 
@@ -310,7 +340,119 @@ def test_environment_faults_and_merged_problems_are_shown_beside_the_scores(tmp_
         ]
         return write_cell(tmp_path, "r2t_bigcodebench", "base", condition, [*lines, lines[-1] | {"doc_id": 20}])
 
-    text = build(tmp_path, [cell("baseline", 3), cell("R2T", 2)])
+    build(tmp_path, [cell("baseline", 3), cell("R2T", 2)])
+    text = Page(tmp_path / "report.html").text
     assert "environment faults: Base 3, Base+R2T 2" in text
     assert "20 problems x 2 samples" in text
     assert "1 were merged" in text
+
+
+def test_the_headline_sets_base_with_r2t_against_reasoning(tmp_path, no_figures):
+    def cell(mode, condition, right, tokens):
+        lines = list(first_right(right, trace="four" * tokens))
+        for line in lines:
+            line["arguments"]["gen_args_0"]["arg_0"] += mode
+        return write_cell(tmp_path, "t", mode, condition, lines, weights=mode)
+
+    cells = [cell("base", "baseline", 4, 90), cell("base", "R2T", 16, 100), cell("reasoning", "baseline", 6, 900)]
+    text = " ".join(build(tmp_path, cells).split())
+    assert "Base+R2T beat Reasoning (+50.0 points), with 100 tokens per sample against 900." in text
+    assert Page(tmp_path / "report.html").tables["headline"][1][:4] == ["t", "Base+R2T", "80.0 vs 30.0", "100 vs 900"]
+
+
+def test_self_correcting_phrases_are_counted_per_thousand_tokens(tmp_path, no_figures):
+    trace = "Wait, no. Waiting. Wait! Let me reconsider.".ljust(2000)
+    lines = first_right(4, trace=trace, answer="But let me reconsider. Wait.")
+    build(tmp_path, [cells_of(tmp_path)[0], write_cell(tmp_path, "r2t_aime25", "base", "R2T", lines)])
+    assert Page(tmp_path / "report.html").tables["phrases"][1:] == [
+        ["Base", "0.00", "0.00"],
+        ["Base+R2T", "6.00", "4.00"],
+    ]
+
+
+def random_lines(rng, *, exact):
+    """Problems with five samples each, of which answer 0 is right."""
+    for line in sample_lines(np.zeros((15, 5))):
+        for generation in line["generations"]:
+            vote, tokens = rng.choice([0, 0, 1, 2, None]), int(rng.integers(1, 100))
+            right_when_cut = [budget for budget in CURVE_BUDGETS if budget < tokens and rng.random() < 0.2]
+            generation.update(acc=int(vote == 0), vote=vote, tokens=tokens, right_when_cut=right_when_cut)
+            if not exact:
+                del generation["right_when_cut"]
+        yield line | {"acc": np.mean([generation["acc"] for generation in line["generations"]])}
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_the_budget_curve_and_the_votes_are_those_of_the_samples(tmp_path, exact):
+    lines = list(random_lines(np.random.default_rng(exact), exact=exact))
+    build(tmp_path, [write_cell(tmp_path, "t", "base", "baseline", lines)])
+    samples = [generation for line in lines for generation in line["generations"]]
+    rows = csv_rows(tmp_path / "figures/budget.csv")
+    curve = [row for row in rows if (row["task"], row["mode"], row["condition"]) == ("t", "base", "baseline")]
+    longest = max(each["tokens"] for each in samples)
+    assert [int(row["budget"]) for row in curve] == [8, 12, 16, 24, 32, 48, 64, 96, longest]
+    for row in curve:
+        budget = int(row["budget"])
+        right = [
+            each["acc"] if each["tokens"] <= budget else budget in each.get("right_when_cut", []) for each in samples
+        ]
+        assert (float(row["score"]), row["exact"]) == (pytest.approx(np.mean(right)), str(exact or budget == longest))
+    assert ("Lower bound" in (tmp_path / "figures/budget.svg").read_text()) != exact
+
+    def majority(voters):
+        leading = multimode(each["vote"] for each in voters if each["vote"] is not None)
+        return (0 in leading) / max(len(leading), 1)
+
+    votes = {row["condition"]: (float(row["budget"]), float(row["score"])) for row in rows if row not in curve}
+    assert list(votes) == ["baseline maj@2", "baseline maj@4", "baseline maj@5"]
+    for k, point in zip((2, 4, 5), votes.values(), strict=True):
+        polls = [line["generations"][start : start + k] for line in lines for start in range(0, 6 - k, k)]
+        assert point == pytest.approx(
+            (k * np.mean([each["tokens"] for each in samples]), np.mean(list(map(majority, polls))))
+        )
+
+
+def test_plain_outputs_are_reported_with_a_row_for_each_group(tmp_path, capsys, no_figures):
+    def run(name, small, large, **method):
+        tasks = {"small": sample_lines(np.arange(10)[:, None] < small), "large": first_right(large, preamble="Large. ")}
+        groups = {"all": ["inner", "large"], "inner": ["small"], "small": []}
+        return edit_results(
+            write_run(tmp_path / name, tasks, **method), lambda each: each.update(group_subtasks=groups)
+        )
+
+    run("plain", 2, 4)
+    run("primed", 10, 14, primer="rotated", drop_outliers=8)
+    run("noise", 2, 4, primer="random")
+    run("forced", 2, 5, think_budget=64)
+    folders = [str(tmp_path / name) for name in ("plain", "primed", "noise", "forced", "plain")]
+    assert main(["report", *folders, "--output", str(tmp_path / "out")]) == 0
+    text = capsys.readouterr().out
+    assert "In Base mode, R2T (drop_outliers=8) helped: +65.0 points" in text
+    assert re.search(r"all: Base\+forced +23.3 ", text)
+    tables = Page(tmp_path / "out/report.html").tables
+    assert [row[:4] for row in tables["groups"] if "R2T" in row[1]] == [
+        ["all", "Base+R2T (drop_outliers=8)", "30", "80.0 vs 20.0"],
+        ["inner", "Base+R2T (drop_outliers=8)", "10", "100.0 vs 20.0"],
+    ]
+    assert tables["pooled-controls"][1][1] == "random"
+    assert len(csv_rows(tmp_path / "out/table.csv")) == 8
+
+
+def test_plain_outputs_in_both_modes_make_table_1(tmp_path, no_figures):
+    folders = [tmp_path / cell.folder for cell in cells_of(tmp_path) if cell.condition in ("baseline", "R2T")]
+    report_folders(folders, tmp_path / "out")
+    assert Page(tmp_path / "out/report.html").tables["main"][0][1:] == [
+        "Base",
+        "Base+R2T",
+        "Reasoning",
+        "Reasoning+R2T",
+    ]
+    assert "(modes differ)" in report_folders([folders[0], folders[3]], tmp_path / "out")
+    assert "R2T was not run" in report_folders(folders[:1], tmp_path / "out")
+    with pytest.raises(R2TError, match="no run finished there"):
+        report_folders([tmp_path / "out"], tmp_path / "other")
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_the_papers_recipes_say_whose_the_budget_is(recipe):
+    assert "32,768 here is ours" in yaml.safe_load((shipped_folder("rotations") / f"{recipe}.yaml").read_text())["note"]

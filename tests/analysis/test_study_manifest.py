@@ -22,6 +22,10 @@ def test_a_manifest_survives_saving(tmp_path):
     )
     manifest.save(tmp_path)
     assert Manifest.load(tmp_path) == manifest
+    stored = json.loads((tmp_path / "study.json").read_text())
+    assert stored["format_version"] == 3
+    (tmp_path / "study.json").write_text(json.dumps(stored | {"format_version": 2}))
+    assert Manifest.load(tmp_path) == manifest
 
 
 def test_a_study_of_format_1_opens_whole(tmp_path):
@@ -49,7 +53,7 @@ def test_a_study_of_format_1_opens_whole(tmp_path):
     ]
     assert manifest.cells[1].arguments == {"primer": "rotated", "solver": "svd", "layout": "open", "pairs": "examples"}
     assert (manifest.models, manifest.paper, manifest.hold_out) == (models, paper, "benchmark")
-    assert "R2T helped: +50.0 points" in write_report(tmp_path)
+    assert "R2T (layout=open, solver=svd) helped: +50.0 points" in write_report(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -79,7 +83,7 @@ def test_a_changed_manifest_takes_the_old_report_with_it_and_leaves_the_users_fi
 
     cells = [write_cell(tmp_path, "t", "base", name, lines(5)) for name in ("baseline", "R2T")]
     write_manifest(tmp_path, cells)
-    for name in ("figures/mine.pdf", "samples/mine.html"):
+    for name in ("figures/mine.pdf", "samples/mine.html", "tables/mine.tex"):
         (tmp_path / name).parent.mkdir()
         (tmp_path / name).touch()
     before = files()

@@ -55,8 +55,8 @@ def without_top_k(results):
     del results["configs"]["t"]["generation_kwargs"]["top_k"]
 
 
-def row(baseline, treated, metric=None, task="t"):
-    return json.loads(compare_runs(baseline, treated, metric).to_json())["tasks"][task]
+def row(baseline, treated, metric=None, task="t", treatment=()):
+    return json.loads(compare_runs(baseline, treated, metric, treatment).to_json())["tasks"][task]
 
 
 def confounds(baseline, treated):
@@ -73,8 +73,13 @@ def r2t(**values):
     return lambda results: results["config"]["r2t"].update(values)
 
 
+def identity(**values):
+    return lambda results: results["config"]["model_identity"].update(values)
+
+
 def weights(digest):
-    return lambda results: results["config"].update(model_weights=digest)
+    """As an older run, which has no more of its model's identity than this."""
+    return lambda results: results["config"].update(model_weights=digest, model_identity=None)
 
 
 def as_stock_task(line):
