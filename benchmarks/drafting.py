@@ -6,8 +6,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.traces import load_traces
-from r2t_lmeval.engines.paged.draft_policy import DRAFT_TOKENS
-from r2t_lmeval.engines.paged.drafting import HISTORY, Drafter
+from r2t_lmeval.engines.paged.drafting import DRAFT_TOKENS, HISTORY, Drafter
 
 
 def tokens_per_step(problems: list[list[list[int]]], *, siblings: bool) -> float:
@@ -20,7 +19,7 @@ def tokens_per_step(problems: list[list[list[int]]], *, siblings: bool) -> float
     drafter, written, steps = Drafter(int(lengths.sum()), torch.device("cpu")), torch.zeros_like(lengths), 0
     while len(rows := (written < lengths).nonzero()[:, 0]):
         history = script[rows[:, None], written[rows, None] + torch.arange(HISTORY + DRAFT_TOKENS + 1)]
-        drafts = drafter.propose(history[:, :HISTORY], salts[rows], DRAFT_TOKENS)
+        drafts, _ = drafter.propose(history[:, :HISTORY], salts[rows], DRAFT_TOKENS)
         counts = 1 + (drafts == history[:, HISTORY:-1]).cumprod(dim=1).sum(dim=1)
         drafter.learn(history, salts[rows], counts)
         written[rows] += counts

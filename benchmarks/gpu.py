@@ -20,7 +20,7 @@ from benchmarks.traces import TOKENIZER, load_traces, made_up_traces
 from benchmarks.workloads import H100_BANDWIDTH, SAMPLING, WORKLOADS, floor_bytes, load_endless_model
 from r2t_lmeval.engines.auto import EngineOptions
 from r2t_lmeval.engines.devices import describe_device, release_memory
-from r2t_lmeval.engines.paged.runners import EagerRunner, GraphRunner
+from r2t_lmeval.engines.paged.stepper import EagerRunner, GraphRunner
 from r2t_lmeval.engines.settings import Sampling
 from r2t_lmeval.files import write_atomically
 

@@ -32,14 +32,14 @@ def replayed(
             raise SystemExit("The traces are too short for this workload.")
         rows.append(torch.tensor([*request.context.tokens, *tokens, *[offset] * OVERRUN]))
     script = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).to(device)
-    known_streams = torch.tensor([request.seed for request in requests], device=device)
+    known_seeds = torch.tensor([request.seed for request in requests], device=device)
     choose = stepper.choose_tokens
 
     def choose_then_replace(
-        logits: torch.Tensor, streams: torch.Tensor, positions: torch.Tensor, sampling: Sampling
+        logits: torch.Tensor, seeds: torch.Tensor, positions: torch.Tensor, sampling: Sampling
     ) -> torch.Tensor:
-        sampled = choose(logits, streams, positions, sampling)
-        is_known, row = (streams[..., None] == known_streams).max(dim=-1)  # The engine's trial run is not.
+        sampled = choose(logits, seeds, positions, sampling)
+        is_known, row = (seeds[..., None] == known_seeds).max(dim=-1)  # The engine's trial run is not.
         return torch.where(is_known, script[row, positions.clamp(max=script.shape[1] - 1)], sampled)
 
     with mock.patch.object(stepper, "choose_tokens", choose_then_replace):

@@ -17,7 +17,8 @@ from benchmarks.workloads import make_requests
 from r2t_lmeval.engines.auto import AutoEngine, EngineOptions
 from r2t_lmeval.engines.delimiters import THINK_TAGS
 from r2t_lmeval.engines.paged import engine as paged_engine
-from r2t_lmeval.engines.paged.runners import EagerRunner, GraphRunner, PendingResult
+from r2t_lmeval.engines.paged.drafting import Drafts
+from r2t_lmeval.engines.paged.stepper import EagerRunner, GraphRunner, PendingResult
 from r2t_lmeval.engines.protocol import Activity, Completion, Context, Listener, Primer, Request, StopRules
 from r2t_lmeval.engines.settings import Sampling
 
@@ -56,7 +57,7 @@ def primed_requests(
         prompt, primer = tuple(tokenizer.encode(instance.args[0])), Primer(vectors[index].astype(np.float32), 0)
         context = Context(prompt, (*opener, 0, *closer), primer, len(opener))
         rules = StopRules(length, (), (), THINK_TAGS, thinking=False, block="closed")
-        requests.append(Request(context, rules, sampling, seed=index + 1))  # Stream 0 is the self-check's.
+        requests.append(Request(context, rules, sampling, seed=index + 1))  # Seed 0 is the self-check's.
     return requests
 
 
@@ -101,7 +102,7 @@ def _only(runner: type[EagerRunner] | None) -> Iterator[None]:
     launches: Counter[type[EagerRunner]] = Counter()
     methods = {each: each.launch for each in (EagerRunner, GraphRunner)}
 
-    def launch(self: EagerRunner, slots: list[int], drafts: int, pooling: bool) -> PendingResult:
+    def launch(self: EagerRunner, slots: list[int], drafts: Drafts, pooling: bool) -> PendingResult:
         launches[type(self)] += 1
         return methods[type(self)](self, slots, drafts, pooling)
 

@@ -11,7 +11,7 @@ from lm_eval.api.instance import Instance
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from r2t_lmeval.demo.train import FOLDER
-from r2t_lmeval.engines.paged.layers import read_layer_shapes
+from r2t_lmeval.engines.paged.cache import read_layer_shapes
 from r2t_lmeval.engines.settings import Sampling
 
 PROMPT_TOKENS = 150

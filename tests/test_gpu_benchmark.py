@@ -11,7 +11,7 @@ from simulated_gpu import simulated_gpu
 from benchmarks import gpu
 from benchmarks.drafting import tokens_per_step
 from benchmarks.traces import made_up_traces
-from r2t_lmeval.engines.paged.runners import GraphRunner
+from r2t_lmeval.engines.paged.stepper import GraphRunner
 
 pytestmark = pytest.mark.slow
 

@@ -12,14 +12,14 @@ from tqdm import tqdm
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from r2t_lmeval.digest import digest
-from r2t_lmeval.engines.cpu import gains_from_float32, in_float32, pack_for
-from r2t_lmeval.engines.devices import describe_device
+from r2t_lmeval.engines.cpu import gains_from_float32, has_bfloat16_products, in_bfloat16, in_float32, pack_for
+from r2t_lmeval.engines.devices import describe_device, is_before_ampere, warn_of_slow_dtype
 from r2t_lmeval.engines.generate import GenerateEngine
 from r2t_lmeval.engines.identity import ModelInfo, change_stamp
-from r2t_lmeval.engines.paged.engine import MAX_DRAFT_TOKENS, PagedEngine
-from r2t_lmeval.engines.paged.layers import Unsupported
+from r2t_lmeval.engines.paged.cache import Unsupported
+from r2t_lmeval.engines.paged.engine import MAX_DRAFT_TOKENS, PagedEngine, States
 from r2t_lmeval.engines.protocol import Activity, Context, Listener, ProbeScore, Request
-from r2t_lmeval.engines.sequence import Vocabulary
+from r2t_lmeval.engines.sequence import SequenceState, Vocabulary
 from r2t_lmeval.engines.transformers_engine import LoadedModel, TransformersEngine
 from r2t_lmeval.errors import R2TError, check_choice, check_count
 
@@ -70,6 +70,7 @@ class AutoEngine:
         self._location = location
         self._logged: set[tuple[str, str]] = set()
         self._stamp: object = None
+        warn_of_slow_dtype(model)
 
     def model_info(self) -> ModelInfo:
         """If the model has changed, as by training, this also drops whatever was made from its weights."""
@@ -81,13 +82,18 @@ class AutoEngine:
         return self._info
 
     def complete(self, requests: Sequence[Request], listener: Listener, activity: Activity) -> None:
-        pack_for(self._loaded.model, [request.rules.budget for request in requests])
-        groups: dict[str, list[Request]] = {}
-        for request in requests:
-            groups.setdefault(digest(request.sampling, request.extras, request.rules.end_tokens), []).append(request)
+        groups: dict[str, States] = {}
         # Those that the paged engine may refuse go first, so that an error comes before any long work.
-        for group in sorted(groups.values(), key=lambda group: not group[0].extras):
-            self._complete_group(group, listener, activity)
+        for request in sorted(requests, key=lambda request: not request.extras):
+            state = SequenceState(request, self._vocabulary)
+            if state.finish_reason:  # Its own tokens end it.
+                listener.finish(request, state.completion())
+            else:
+                kind = digest(request.sampling, request.extras, request.rules.end_tokens)
+                groups.setdefault(kind, {})[request] = state
+        pack_for(self._loaded.model, requests)
+        for states in groups.values():
+            self._complete_group(states, listener, activity)
 
     def embed(self, contexts: Sequence[Context], spans: Sequence[range], listener: Listener) -> list[np.ndarray]:
         return self._first_choice().embed(contexts, spans, listener)
@@ -103,21 +109,25 @@ class AutoEngine:
         except Unsupported:
             return self._generate
 
-    def _complete_group(self, requests: list[Request], listener: Listener, activity: Activity) -> None:
+    def _complete_group(self, states: States, listener: Listener, activity: Activity) -> None:
+        """Whatever the paged engine leaves unfinished, `generate` continues from its tokens."""
         try:
-            self._paged.complete(requests, listener, activity)
+            self._paged.complete(states, listener, activity.counters)
             self._note("paged", "it supports this model and these settings", activity)
-            return
+            reason = "some sequences outgrew the paged engine's cache"
         except Unsupported as refusal:
             reason = f"the paged engine does not apply: {refusal}"
             if self._options.needs_paged:
                 raise R2TError(
                     f"engine=paged, draft_tokens or cache_tokens was given, but {reason}. Drop that argument."
                 ) from refusal
-        is_long = sum(request.rules.budget for request in requests) >= LONG_JOB_TOKENS
+        states = {request: state for request, state in states.items() if not state.finish_reason}
+        if not states:
+            return
+        is_long = sum(request.rules.budget - len(state.tokens) for request, state in states.items()) >= LONG_JOB_TOKENS
         advice = " For a job of this size, --model vllm-r2t is the faster way." if is_long and self._on_gpu else ""
         self._note("generate", reason, activity, advice)
-        self._generate.complete(requests, listener, activity)
+        self._generate.complete(states, listener)
 
     @property
     def _on_gpu(self) -> bool:
@@ -141,7 +151,12 @@ class AutoEngine:
 
     @cached_property
     def _loaded(self) -> LoadedModel:
-        model = in_float32(self._model) if self._computes_in_float32 else self._model
+        model = self._model
+        if self._computes_in_float32:
+            model = in_float32(model)
+        # A model with code of the user's may change unseen, and would have to be packed again for every call.
+        elif has_bfloat16_products(model) and not self._options.autocast and not self._info.custom_code:
+            model = in_bfloat16(model)
         return LoadedModel(model, self._vocabulary, self._options.autocast)
 
     @cached_property
@@ -151,11 +166,12 @@ class AutoEngine:
         if self._options.autocast:
             raise Unsupported("it does not run under mixed_precision_dtype")
         drafts = self._options.draft_tokens
+        if drafts == "auto" and (getattr(self._model, "is_quantized", False) or is_before_ampere(self._model.device)):
+            drafts = 0  # Each further row of a product costs much there.
         return PagedEngine(
             self._loaded,
             max_sequences=self._options.max_sequences,
-            # `auto` drafts nowhere: it does not pay on a CPU, and has not been timed on a GPU.
-            draft_tokens={"auto": 0, "adaptive": None}[drafts] if isinstance(drafts, str) else drafts,
+            draft_tokens=None if isinstance(drafts, str) else drafts,
             cache_tokens=self._options.cache_tokens,
         )
 

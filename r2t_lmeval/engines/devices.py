@@ -1,4 +1,4 @@
-"""Naming the device that a run uses, so that a job meant for a GPU does not crawl on a CPU unnoticed."""
+"""The device that a run uses: its name, what would be slow on it, and how much of its memory the work takes."""
 
 import gc
 import logging
@@ -16,6 +16,12 @@ from r2t_lmeval.engines.settings import Sampling
 logger = logging.getLogger(__name__)
 
 GPU_NODES = Path("/dev")
+AMPERE = (8, 0)
+RESERVE = 1 << 29  # For what CUDA, its libraries and graphs take beside torch's tensors.
+# Only torch's own allocator raises OutOfMemoryError. The driver, Triton and cuBLAS say so in words.
+OOM_SIGNS = ("out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
+OOM_HINT = "Free the GPU of other programs, or use a smaller max_gen_toks or quantize=nf4."
+FIXED_SIZE_LAYERS = {"linear_attention", "mamba", "conv", "mlp", "moe"}
 
 
 def default_device() -> str:
@@ -49,11 +55,21 @@ def warn_of_unusable_gpu() -> None:
     )
 
 
-RESERVE = 1 << 29  # For what CUDA, its libraries and graphs take beside torch's tensors.
-# Only torch's own allocator raises OutOfMemoryError. The driver, Triton and cuBLAS say so in words.
-OOM_SIGNS = ("out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
-FIXED_SIZE_LAYERS = {"linear_attention", "mamba", "conv", "mlp", "moe"}
-OOM_HINT = "Free the GPU of other programs, or use a smaller max_gen_toks or quantize=nf4."
+def is_before_ampere(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) < AMPERE
+
+
+def has_tensor_cores(model: PreTrainedModel) -> bool:
+    """Whether both its products and its attention run on them."""
+    return model.device.type == "cuda" and model.dtype != torch.float32 and not is_before_ampere(model.device)
+
+
+def warn_of_slow_dtype(model: PreTrainedModel) -> None:
+    if model.dtype == torch.bfloat16 and is_before_ampere(model.device):
+        logger.warning(
+            "This GPU has no bfloat16 instructions, so the model runs without tensor cores and cannot be compiled. "
+            "dtype=float16 is several times faster. For a model that overflows it, as Gemma may, use dtype=float32."
+        )
 
 
 def free_gpu_bytes(device: torch.device) -> int:
@@ -124,6 +140,4 @@ def _attention_is_fused(model: PreTrainedModel) -> bool:
     """If not, it holds whole score matrices, as torch may do in float32 and on GPUs before Ampere."""
     if model.config.get_text_config()._attn_implementation == "eager":
         return False
-    if model.device.type != "cuda":
-        return True
-    return model.dtype != torch.float32 and torch.cuda.get_device_capability(model.device) >= (8, 0)
+    return model.device.type != "cuda" or has_tensor_cores(model)

@@ -18,21 +18,24 @@ class ModelOutput(Protocol):
 
 
 @contextmanager
-def injected(model: PreTrainedModel, position: int, vectors: torch.Tensor | None) -> Iterator[None]:
-    """Overwrite the embeddings from `position` on with `vectors`, [B, k, D], in every pass long enough.
+def injected(model: PreTrainedModel, position: int | list[int], vectors: torch.Tensor | None) -> Iterator[None]:
+    """Overwrite the embeddings from `position`, or each row's, with `vectors`, [B, k, D], in every pass long enough.
 
     By position, since image slots share the placeholder's id. Never rescaled: the embedding's output already is.
     """
     if vectors is None:
         yield
         return
-    end = position + vectors.shape[1]
+    starts, count = position if isinstance(position, list) else [position], vectors.shape[1]
     fired = False
 
     def overwrite(_module: torch.nn.Module, _inputs: object, embeddings: torch.Tensor) -> torch.Tensor:
         nonlocal fired
-        if embeddings.ndim == 3 and embeddings.shape[1] >= end:
-            embeddings[:, position:end] = vectors.to(embeddings)
+        if embeddings.ndim == 3 and embeddings.shape[1] >= max(starts) + count:
+            # A lone context may fill several rows, as in beam search.
+            for row in range(len(embeddings)):
+                start = starts[row % len(starts)]
+                embeddings[row, start : start + count] = vectors[row % len(vectors)].to(embeddings)
             fired = True
         return embeddings
 

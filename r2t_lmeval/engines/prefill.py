@@ -16,6 +16,12 @@ from r2t_lmeval.errors import R2TError
 
 Tokens = tuple[int, ...]
 MAX_DEPTH = 32  # Of prefixes within prefixes.
+BATCH_TOKENS = 4096
+CPU_PADDING = 1.1  # A CPU pays in full for padding; a GPU pays for each pass.
+CPU_PASS_COST, GPU_PASS_COST = 32, 512  # What one more pass costs, in tokens.
+CPU_PASS_TOKENS = 1024  # More are read no faster, and would leave the progress bar standing.
+CHUNK = 1024  # Tokens of a long trace that one pass reads.
+KEPT_SHARE = 8  # Prompts that were read for e_in may keep this fraction of the free memory.
 
 
 def shared_prefixes(prompts: Iterable[Tokens], pass_cost: int) -> dict[Tokens, Tokens]:
@@ -52,18 +58,6 @@ def _best_groups(
     return saved_apart, [group for _, groups in parts for group in groups]
 
 
-BATCH_TOKENS = 4096
-CPU_PADDING = 1.1  # A CPU pays in full for padding; a GPU pays for each pass.
-CPU_PASS_COST, GPU_PASS_COST = 32, 512  # What one more pass costs, in tokens.
-KEPT_SHARE = 8  # Prompts that were read for e_in may keep this fraction of the free memory.
-
-
-@dataclass(frozen=True)
-class Prefill:
-    logits: torch.Tensor  # [B, V], of the first new token.
-    cache: DynamicCache  # Each row's context ends at the cache's end.
-
-
 @dataclass(frozen=True)
 class _CachedPrefix:
     """The beginning of a context, already read."""
@@ -92,7 +86,7 @@ class PromptReader:
         self._prefixes: dict[Tokens, Tokens] = {}  # By prompt.
         self._last_prefix: dict[Tokens, _CachedPrefix] = {}
         self._kept: dict[str, _CachedPrefix] = {}  # Prompts that were read for e_in, until their primed contexts are.
-        self._spare_bytes = 0  # For more of them, in bytes.
+        self._spare_bytes = 0  # For more of them.
 
     @property
     def longest_prefix(self) -> int:
@@ -122,11 +116,11 @@ class PromptReader:
         if batch:
             yield batch
 
-    def prefill(self, batch: Sequence[Context]) -> Prefill:
-        """Read one of `batches`."""
+    def prefill(self, batch: Sequence[Context]) -> tuple[torch.Tensor, DynamicCache]:
+        """Read one of `batches`. Return the first new token's logits, [B, V], and a left-padded cache."""
         output, _, cache = self.read(batch)
         assert cache is not None
-        return Prefill(output.logits[:, -1], cache)
+        return output.logits[:, -1], cache
 
     def embed(self, contexts: Sequence[Context], spans: Sequence[range], listener: Listener) -> list[np.ndarray]:
         """On a CPU the prompts are kept, since a primed run reads them next. A GPU's memory is worth more."""
@@ -138,8 +132,7 @@ class PromptReader:
         while missing := [context for context in contexts if context.identity not in embeddings]:
             try:
                 for batch in self.batches(missing):
-                    embeddings |= self._embed(batch, span_of)
-                    listener.read(sum(map(len, batch)))
+                    embeddings |= self._embed(batch, span_of, listener)
                 break
             except RuntimeError as error:
                 if not is_oom(error):
@@ -150,8 +143,12 @@ class PromptReader:
             self.batch_tokens = len(batch[0]) * (len(batch) // 2)
         return [embeddings[context.identity] for context in contexts]
 
-    def _embed(self, batch: Sequence[Context], span_of: dict[str, range]) -> dict[str, np.ndarray]:
-        _, hidden, cache = self.read(batch)
+    def _embed(self, batch: Sequence[Context], span_of: dict[str, range], listener: Listener) -> dict[str, np.ndarray]:
+        if len(batch[0].suffix) > CHUNK and self._model._supports_default_dynamic_cache():
+            hidden, cache = [self._read_in_chunks(context, listener) for context in batch], None
+        else:
+            _, hidden, cache = self.read(batch)
+            listener.read(sum(map(len, batch)))
         embeddings = {}
         for row, (context, states) in enumerate(zip(batch, hidden, strict=True)):
             span = span_of[context.identity]
@@ -181,6 +178,19 @@ class PromptReader:
         ]
         return output, states, cache
 
+    def _read_in_chunks(self, context: Context, listener: Listener) -> torch.Tensor:
+        """The final hidden states, on the host, of a context that ends with a long trace."""
+        model = self._model
+        hidden: list[torch.Tensor] = []
+        cache = DynamicCache(config=model.config.get_text_config())  # Its sliding layers keep only their window.
+        position, vectors = len(context.prompt) + context.primer_index, primer_vectors(model, [context])
+        first_end = position + (0 if vectors is None else vectors.shape[1])
+        for end in [*range(first_end, len(context), CHUNK), len(context)]:
+            with injected(model, position, None if hidden else vectors):
+                hidden.append(read_rows(model, [context], [context.tokens[:end]], cache)[1][0].cpu())
+            listener.read(len(hidden[-1]))
+        return torch.cat(hidden)
+
     def _cached_prefix(self, context: Context) -> _CachedPrefix | None:
         if self._is_kept(context):
             return self._kept.pop(context.prompt_identity)
@@ -205,7 +215,7 @@ class PromptReader:
         if not can_share_batch(batch[0], context) or self._prefix_of(batch[0]) != self._prefix_of(context):
             return False
         unread = [self._unread(each) for each in (*batch, context)]
-        if self._on_cpu and max(unread) * len(unread) > CPU_PADDING * sum(unread):
+        if self._on_cpu and max(unread) * len(unread) > min(CPU_PADDING * sum(unread), CPU_PASS_TOKENS):
             return False
         return len(batch[0]) * len(unread) <= self.batch_tokens
 

@@ -1,15 +1,19 @@
-"""Float32 arithmetic over 16-bit checkpoints, and prefixes that are read once."""
+"""Fast products with 16-bit checkpoints on both kinds of CPU, and prefixes that are read once."""
 
 import numpy as np
 import pytest
 import tiny
 import torch
 import transformers
+from engine_support import embed_prompts
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from r2t_lmeval import R2TError
 from r2t_lmeval.engines import cpu, devices
+from r2t_lmeval.engines.paged import selfcheck
+from r2t_lmeval.engines.paged.attention import TorchAttention
+from r2t_lmeval.engines.paged.cache import LayerShape
 from r2t_lmeval.engines.prefill import shared_prefixes
 
 SYSTEM = "A system prompt that is much longer than the window of the sliding layers. " * 2
@@ -35,7 +39,7 @@ def test_with_no_dtype_the_tokens_are_those_of_float32(rounded, family):
     path, requests = rounded(family), tiny.instances(PROMPTS[:3], max_gen_toks=cpu.CALLS_BEFORE_PACKING + 9)
     default, exact = (tiny.load(path, tiny.random_rotation(), dtype=dtype) for dtype in ("auto", "float32"))
     assert tiny.tokens(default, requests) == tiny.tokens(exact, requests)
-    np.testing.assert_allclose(default.embed_prompts(requests), exact.embed_prompts(requests), atol=1e-4)
+    np.testing.assert_allclose(embed_prompts(default, requests), embed_prompts(exact, requests), atol=1e-4)
     info = default.get_model_info()
     assert (info["model_dtype"], info["r2t"]["arithmetic"]) == (torch.bfloat16, "float32")
 
@@ -56,25 +60,74 @@ def test_a_named_dtype_is_obeyed_and_never_gets_float32s_answers(rounded, tmp_pa
     assert [(record["arithmetic"], record["cached"]) for record in records] == [("float32", 0), ("bfloat16", 0)]
 
 
-def test_a_callers_model_is_left_as_it_was_and_later_training_is_seen(rounded, quick_harness):
+@pytest.mark.parametrize("has_bfloat16", [False, True])
+def test_a_callers_model_is_left_as_it_was_and_later_training_is_seen(
+    rounded, quick_harness, has_bfloat16, monkeypatch
+):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_bfloat16)
+    monkeypatch.setattr(cpu, "CALLS_BEFORE_PACKING", 2)
     model = transformers.AutoModelForCausalLM.from_pretrained(rounded("qwen3"))
     before, modules = {name: tensor.clone() for name, tensor in model.state_dict().items()}, list(model.modules())
     ours, options = tiny.load(model, dtype="auto"), {"gen_kwargs": {"max_gen_toks": 50}, "limit": 1}
     first = tiny.evaluate(ours, **options)["samples"]
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert list(model.modules()) == modules
-    model.model.norm.weight.data *= -1
+    model.lm_head.weight.data *= -1
     assert tiny.evaluate(ours, **options)["samples"] != first
 
 
 @pytest.mark.parametrize(("count", "budget", "packs"), [(1, 32, False), (9, 8, False), (1, 70, True), (9, 99, True)])
-def test_only_a_long_job_packs(rounded, monkeypatch, count, budget, packs):
+@pytest.mark.parametrize("has_bfloat16", [False, True])
+def test_only_a_long_job_packs(rounded, monkeypatch, has_bfloat16, count, budget, packs):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_bfloat16)
     packed = []
-    monkeypatch.setattr(cpu.Float32Linear, "pack", lambda layer: packed.append(layer))
+    monkeypatch.setattr(cpu.PackingLinear, "pack", lambda layer: packed.append(layer))
     tiny.tokens(
-        tiny.load(rounded("qwen3"), dtype="auto"), tiny.instances(["Hi", *"abcdefgh"][:count], max_gen_toks=budget)
+        tiny.load(rounded("qwen3"), dtype="auto", draft_tokens=0, enable_thinking=False),
+        tiny.instances(["Hi", *"abcdefgh"][:count], max_gen_toks=budget),
     )
     assert bool(packed) == packs
+
+
+@pytest.mark.parametrize("has_onednn", [True, False])
+def test_a_bfloat16_layer_gives_the_plain_product_packed_or_not(has_onednn, monkeypatch):
+    if not has_onednn:
+        monkeypatch.setattr(torch.ops, "mkldnn", None)
+    torch.manual_seed(0)
+    layer, rows = torch.nn.Linear(70, 50, dtype=torch.bfloat16), torch.randn(3, 2, 70).bfloat16().transpose(0, 1)
+    exact = torch.nn.functional.linear(rows.double(), layer.weight.double(), layer.bias.double())
+    stand_in = cpu.PackingLinear(layer)
+    for _ in range(cpu.CALLS_BEFORE_PACKING + 1):
+        torch.testing.assert_close(stand_in(rows), exact.bfloat16(), atol=1e-3, rtol=1.6e-2)
+
+
+@pytest.mark.skipif(not torch.cpu._is_avx512_bf16_supported(), reason="needs a CPU with bfloat16 instructions")
+@pytest.mark.parametrize("engine", ["paged", "generate"])
+def test_a_thinking_job_is_packed_once_and_answers_as_in_float32(engine, monkeypatch):
+    packed, pack = [], cpu.PackingLinear._packed_weight
+    monkeypatch.setattr(cpu.PackingLinear, "_packed_weight", lambda layer: packed.append(layer) or pack(layer))
+    model, exact = (tiny.load(tiny.DEMO_MODEL, dtype=dtype, engine=engine) for dtype in ("bfloat16", "float32"))
+    for prompt in tiny.demo_prompts(2):
+        requests = tiny.instances([prompt], max_gen_toks=100)
+        assert tiny.tokens(model, requests) == tiny.tokens(exact, requests)
+        assert len(packed) == sum(isinstance(module, torch.nn.Linear) for module in model.model.modules())
+    assert all(layer._packed.is_mkldnn for layer in packed)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("window", "width"), [(None, 1), (None, 4), (100, 3), (100, 40)])
+def test_attention_on_a_cpu_is_that_of_float64(dtype, window, width, monkeypatch):
+    def attend_in_zeros(*step):
+        attention = TorchAttention(*step, None)
+        attend = attention.attend
+        attention.attend = lambda pool, *rest: attend(
+            pool.nan_to_num().transpose(1, 2).contiguous().transpose(1, 2), *rest
+        )
+        return attention
+
+    monkeypatch.setattr(selfcheck, "step_attention", attend_in_zeros)  # A CPU's pool is laid out by head, and zeroed.
+    error = selfcheck.attention_error(LayerShape(2, 32, window, 0), 8, width, dtype, torch.device("cpu"))
+    assert error < selfcheck.TOLERANCES[dtype] / 2
 
 
 @pytest.mark.parametrize("threads", [1, 2, 7, 64])
@@ -96,7 +149,7 @@ def test_a_shared_prefix_changes_nothing(checkpoint, family, primed, monkeypatch
     monkeypatch.setattr("r2t_lmeval.engines.prefill.CPU_PADDING", 9)
     requests, rotation = tiny.instances(PROMPTS, max_gen_toks=5), tiny.random_rotation() if primed else None
     paged, plain = (tiny.load(checkpoint(family), rotation, engine=name) for name in ("paged", "generate"))
-    np.testing.assert_allclose(paged.embed_prompts(requests), plain.embed_prompts(requests), atol=2e-4)
+    np.testing.assert_allclose(embed_prompts(paged, requests), embed_prompts(plain, requests), atol=2e-4)
     assert tiny.tokens(paged, requests) == tiny.tokens(plain, requests)
 
 

@@ -71,16 +71,16 @@ def test_a_kill_loses_only_the_unfinished_rows(checkpoint, tmp_path):
     assert answers == resumable(path, str(tmp_path / "other.db")).generate_until(ragged())
 
 
-def test_running_out_of_memory_keeps_finished_rows_and_says_so(checkpoint, caplog):
+def test_running_out_of_memory_keeps_every_token_and_says_so(checkpoint, caplog):
     model = endless(tiny.load(checkpoint("qwen3"), tiny.random_rotation(), engine="generate", batch_size=4))
     expected = tiny.tokens(model, ragged())
     model = endless(tiny.load(checkpoint("qwen3"), tiny.random_rotation(), engine="generate", batch_size=4))
     requests = model.compose(ragged())
     sizes = watch(model, run_out)
-    completions = model.cached.complete(requests, model.tally.activity, quiet=True)
+    completions = model.pipeline.complete(model.builder, requests)
     assert [completions[request].tokens for request in requests] == expected
-    assert sizes == [4] * 10 + [2] * 30
-    assert "in a batch of 4. Its 2 unfinished rows start again, in batches of 2" in caplog.text
+    assert sizes == [4] * 10 + [2] * (30 - 9)
+    assert "in a batch of 4. Its 2 unfinished rows go on, in batches of 2" in caplog.text
 
 
 def test_running_out_of_memory_alone_is_a_clear_error(checkpoint):

@@ -15,7 +15,7 @@ def test_the_mixer_is_splitmix64():
     assert scramble(torch.tensor(value - (1 << 64))).item() & mask == 0xE220A8397B1DCDAF  # Its first output for seed 0.
 
 
-@pytest.mark.parametrize("varied", ["streams", "positions"])
+@pytest.mark.parametrize("varied", ["seeds", "positions"])
 @pytest.mark.parametrize(
     "sampling",
     [Sampling(1.0), Sampling(0.6, 20, 0.95), Sampling(1.5, 0, 0.7), Sampling(1.0, 5), Sampling(1.0, min_p=0.1)],
@@ -26,20 +26,20 @@ def test_tokens_follow_the_distribution_that_transformers_samples(sampling, vari
     scores = transformers.TopKLogitsWarper(sampling.top_k or 40)(None, scores)
     scores = transformers.TopPLogitsWarper(sampling.top_p)(None, scores)
     chances = transformers.MinPLogitsWarper(sampling.min_p)(None, scores)[0].double().softmax(-1)
-    counters = {"streams": torch.tensor(7), "positions": torch.tensor(7), varied: torch.arange(draws)}
+    counters = {"seeds": torch.tensor(7), "positions": torch.tensor(7), varied: torch.arange(draws)}
     counts = choose_tokens(logits.expand(draws, -1), sampling=sampling, **counters).bincount(minlength=40)
     assert counts[chances == 0].sum() == 0
     assert chisquare(counts[chances > 0], chances[chances > 0] * draws).pvalue > 1e-3
 
 
-def released_choice(logits, streams, positions, sampling):
+def released_choice(logits, seeds, positions, sampling):
     """The rule that users' seeds and caches depend on, written the slow way: every row is sorted."""
     scores, tokens = logits.topk(sampling.top_k) if sampling.top_k else logits.sort(descending=True, stable=True)
     scores = scores.float() / sampling.temperature
     chances = scores.softmax(dim=-1)
     is_cut = (chances.cumsum(dim=-1) - chances >= sampling.top_p) & (sampling.top_p < 1)
     is_cut |= (scores - scores[:, :1]).exp() < sampling.min_p
-    bits = scramble(scramble(streams + positions * GOLDEN_RATIO)[:, None] + tokens * GOLDEN_RATIO).numpy()
+    bits = scramble(scramble(seeds + positions * GOLDEN_RATIO)[:, None] + tokens * GOLDEN_RATIO).numpy()
     uniform = torch.from_numpy(((bits.view("uint64") >> 12) + 0.5) * 2.0**-52)
     places = (scores - (-uniform.log()).log()).masked_fill(is_cut, -torch.inf).argmax(dim=-1)
     return tokens[torch.arange(len(tokens)), places]

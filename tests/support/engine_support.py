@@ -4,6 +4,8 @@ import numpy as np
 import tiny
 from torch.utils._python_dispatch import _disable_current_modes
 
+from r2t_lmeval.engines.protocol import Listener
+
 SAMPLED = {"do_sample": True, "temperature": 0.8, "top_k": 20, "top_p": 0.95}
 
 
@@ -18,6 +20,12 @@ def assert_same(actual, expected):
 
 def record(model):
     return model.get_model_info()["r2t"]
+
+
+def embed_prompts(model, requests):
+    """Their e_in, from the engine and never from a cache."""
+    contexts = [model.builder.bare_context(prompt) for prompt in model.prompts(requests)]
+    return np.stack(model.pipeline.engine.embed(contexts, [range(len(context)) for context in contexts], Listener()))
 
 
 def endless(model):

@@ -39,21 +39,21 @@ def find_nucleus(edges, top_p, **_):
     edges.view(torch.float64).fill_(top_p)
 
 
-def draw(logits, edges, seeds, best_scores, best_tokens, temperature, min_p, **_):
+def draw(logits, edges, noise_keys, best_scores, best_tokens, temperature, min_p, **_):
     top_p = 1.0 if edges[0, 0] == -1 else edges.view(torch.float64)[0, 0].item()
     candidates, tokens = logits.sort(descending=True, stable=True)
     best_scores[:, 0] = 0
-    best_tokens[:, 0] = sampling._choose_among(candidates, tokens, seeds, Sampling(temperature, 0, top_p, min_p))
+    best_tokens[:, 0] = sampling._choose_among(candidates, tokens, noise_keys, Sampling(temperature, 0, top_p, min_p))
 
 
 ATTENTION = torch.nn.functional.scaled_dot_product_attention
-# Each kernel's module, its stand-in, and the arguments that it writes.
+# Each kernel's stand-in, and the arguments that it writes.
 KERNELS = {
-    "store_kernel": ("triton_attention", store, ["key_pool", "value_pool"]),
-    "slice_kernel": ("triton_attention", attend, ["partial_values", "partial_weights"]),
-    "merge_kernel": ("triton_attention", merge, ["output"]),
-    "nucleus_kernel": ("triton_sampling", find_nucleus, ["edges"]),
-    "draw_kernel": ("triton_sampling", draw, ["best_scores", "best_tokens"]),
+    "store_kernel": (store, ["key_pool", "value_pool"]),
+    "slice_kernel": (attend, ["partial_values", "partial_weights"]),
+    "merge_kernel": (merge, ["output"]),
+    "nucleus_kernel": (find_nucleus, ["edges"]),
+    "draw_kernel": (draw, ["best_scores", "best_tokens"]),
 }
 
 
@@ -78,8 +78,8 @@ class StandIn:
 def installed(gpu):
     with ExitStack() as stack:
         stand_ins = {}
-        for name, (module, function, written) in KERNELS.items():
-            owner = pytest.importorskip(f"r2t_lmeval.engines.paged.{module}")
+        for name, (function, written) in KERNELS.items():
+            owner = pytest.importorskip("r2t_lmeval.engines.paged.kernels")
             stand_ins[name] = StandIn(gpu, getattr(owner, name), function, written)
             stack.enter_context(mock.patch.object(owner, name, stand_ins[name]))
         yield stand_ins

@@ -244,9 +244,9 @@ def scripted(reply):
             scripts[request.seed] = [*request.context.tokens, *tokenizer.encode(text), tokenizer.eos_token_id]
         run(engine, requests, *arguments)
 
-    def follow_scripts(logits, streams, positions, sampling):
-        places = zip(streams.expand_as(positions).flatten().tolist(), positions.flatten().tolist(), strict=True)
-        return torch.tensor([scripts[stream][position] for stream, position in places]).view_as(positions)
+    def follow_scripts(logits, seeds, positions, sampling):
+        places = zip(seeds.tolist(), positions.tolist(), strict=True)  # Drafts may lie past a script's end.
+        return torch.tensor([scripts[seed][min(position, len(scripts[seed]) - 1)] for seed, position in places])
 
     with (
         mock.patch.object(AutoEngine, "complete", run_with_scripts),

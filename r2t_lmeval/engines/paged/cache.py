@@ -1,13 +1,65 @@
-"""Keys and values in pages. Layers with the same window share one page table."""
+"""Keys and values in pages, and the models that they suit. Layers with the same window share one page table."""
 
 import heapq
 import math
+import mmap
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from transformers import DynamicCache, PreTrainedModel
 
-from r2t_lmeval.engines.paged.layers import LayerShape
+# Dense decoders whose attention is plain softmax over rotary keys, and the image models that wrap them.
+DECODERS = {"qwen3", "qwen2", "llama", "mistral", "smollm3", "phi3", "gemma4_text"}
+WRAPPERS = {"gemma4", "idefics3", "smolvlm"}
+
+
+class Unsupported(Exception):
+    """The paged engine cannot do this job. The message says why."""
+
+
+@dataclass(frozen=True)
+class LayerShape:
+    key_heads: int
+    head_size: int
+    window: int | None
+    source: int  # The layer whose keys and values this one reads: itself, unless it shares an earlier one's.
+
+
+def read_layer_shapes(model: PreTrainedModel) -> list[LayerShape]:
+    _check_supported(model)
+    decoder = model.get_decoder()
+    shapes = []
+    latest: dict[int | None, int] = {}
+    for index, layer in enumerate(decoder.layers):
+        attention = layer.self_attn
+        window = getattr(attention, "sliding_window", getattr(decoder.config, "sliding_window", None))
+        if not getattr(attention, "is_kv_shared_layer", False):
+            latest[window] = index
+        key_heads = decoder.config.num_attention_heads // attention.num_key_value_groups
+        shapes.append(LayerShape(key_heads, attention.head_dim, window, latest[window]))
+    return shapes
+
+
+def _check_supported(model: PreTrainedModel) -> None:
+    config = model.config.get_text_config()
+    if config.model_type not in DECODERS or model.config.model_type not in DECODERS | WRAPPERS:
+        raise Unsupported(f"it does not know the attention of {model.config.model_type} models")
+    if not type(model).__module__.startswith("transformers.models."):
+        raise Unsupported(f"{type(model).__name__} is an adapter or remote code")
+    if getattr(config, "enable_moe_block", False):
+        raise Unsupported("the model is a mixture of experts")
+    if getattr(config, "use_bidirectional_attention", None) == "all" or not getattr(config, "is_causal", True):
+        raise Unsupported("the model's attention is not causal")
+    if any(kind in str(config.rope_parameters) for kind in ("dynamic", "longrope")):
+        raise Unsupported("the model's rotary frequencies change with the sequence's length")
+    if getattr(model, "is_quantized", False) and not getattr(model, "is_loaded_in_4bit", False):
+        raise Unsupported("the only quantisation it runs is bitsandbytes' 4-bit")
+    if len({parameter.device for parameter in model.parameters()}) > 1 or (getattr(model, "tp_size", 0) or 0) > 1:
+        raise Unsupported("the model is sharded over devices")
+    if model.device.type not in ("cpu", "cuda"):
+        raise Unsupported(f"it has no attention for {model.device.type} devices")
+
 
 PAGE = 64
 WIDEST_STEP = 256  # Tokens that one sequence may add to a sliding layer at a time.
@@ -33,6 +85,16 @@ def page_bytes(layer_shapes: Sequence[LayerShape], dtype: torch.dtype) -> dict[i
             size = 2 * PAGE * shape.key_heads * shape.head_size * dtype.itemsize
             sizes[shape.window] = sizes.get(shape.window, 0) + size
     return sizes
+
+
+def new_pool(shape: LayerShape, pages: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """One layer's pages and a scratch page, as [keys or values, places, key heads, head size]."""
+    places = (pages + 1) * PAGE
+    if device.type == "cuda":  # Not initialised: the kernel reads only what was written.
+        return torch.empty((2, places, shape.key_heads, shape.head_size), dtype=dtype, device=device)
+    # A CPU reads whole pages, head by head, so they must hold numbers. A mapping is zeros, and free until it is used.
+    memory = mmap.mmap(-1, 2 * shape.key_heads * places * shape.head_size * dtype.itemsize, access=mmap.ACCESS_COPY)
+    return torch.frombuffer(memory, dtype=dtype).view(2, shape.key_heads, places, shape.head_size).transpose(1, 2)
 
 
 class PageTable:
@@ -95,13 +157,8 @@ class PagedCache:
         self.tables = {
             window: PageTable(window, count, slots, longest, model.device) for window, count in pages.items()
         }
-        # [keys or values, places, key heads, head size]. Not initialised: attention reads only what was written.
         self.pools = {
-            index: torch.empty(
-                (2, (pages[shape.window] + 1) * PAGE, shape.key_heads, shape.head_size),
-                dtype=model.dtype,
-                device=model.device,
-            )
+            index: new_pool(shape, pages[shape.window], model.dtype, model.device)
             for index, shape in enumerate(layer_shapes)
             if shape.source == index
         }

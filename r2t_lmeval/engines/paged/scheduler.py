@@ -9,14 +9,13 @@ from itertools import islice
 import numpy as np
 
 from r2t_lmeval.engines.paged.cache import PAGE, WIDEST_STEP, PagedCache, pages_for
-from r2t_lmeval.engines.paged.draft_policy import DraftPolicy
-from r2t_lmeval.engines.paged.runners import EagerRunner, PendingResult
-from r2t_lmeval.engines.paged.stepper import Stepper
+from r2t_lmeval.engines.paged.drafting import DraftPolicy
+from r2t_lmeval.engines.paged.stepper import EagerRunner, PendingResult, Stepper
 from r2t_lmeval.engines.prefill import PromptReader
 from r2t_lmeval.engines.protocol import Context, Counters, Listener, Request
 from r2t_lmeval.engines.sequence import SequenceState
 
-RECOMPUTED_TOKENS = 1024  # Per pass, in a model without windows.
+RECOMPUTED_TOKENS = 1024  # Per pass, on a GPU and in a model without windows.
 GROWTH_SHARE = 256  # A sequence is admitted with room to grow by this fraction of the cache.
 
 
@@ -25,8 +24,9 @@ class ScheduledSequence:
     """One request while it waits, runs or is preempted."""
 
     request: Request
-    transcript: SequenceState
-    limit: int  # The most positions it can ever use.
+    state: SequenceState
+    end: int  # It leaves at this length, with its context. That is short of its budget if the cache holds no more.
+    limit: int  # The most positions it can ever use, since steps may be launched past its end.
     slot: int = -1
     reserved: int = 0  # Its pages reach this far.
 
@@ -37,7 +37,11 @@ class ScheduledSequence:
     @property
     def cached(self) -> int:
         """Positions in the cache, as far as the host knows."""
-        return len(self.context) + max(len(self.transcript.tokens) - 1, 0)
+        return len(self.context) + max(len(self.state.tokens) - 1, 0)
+
+    @property
+    def is_done(self) -> bool:
+        return bool(self.state.finish_reason) or len(self.context) + len(self.state.tokens) >= self.end
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,7 @@ class Scheduler:
         stepper: Stepper,
         runner: EagerRunner,
         cache: PagedCache,
-        drafts: int | DraftPolicy,
+        policy: DraftPolicy,
         listener: Listener,
         counters: Counters,
     ) -> None:
@@ -63,7 +67,7 @@ class Scheduler:
         self._stepper = stepper
         self._runner = runner
         self._cache = cache
-        self._drafts = drafts
+        self._policy = policy
         self._listener = listener
         self._waiting: deque[ScheduledSequence] = deque()
         self._running: list[ScheduledSequence] = []
@@ -83,16 +87,14 @@ class Scheduler:
         self._collect(0)
 
     def _step(self) -> None:
-        drafts = self._drafts
-        if isinstance(drafts, DraftPolicy):
-            drafts = drafts.draft_tokens(len(self._running), self._cache.bytes_in_use())
-        ahead = 1 + drafts + sum(1 + step.drafts for step in self._in_flight)
+        drafts = self._policy.choose(len(self._running), self._cache.bytes_in_use())
+        ahead = 1 + drafts.count + sum(1 + step.drafts for step in self._in_flight)
         if all(self._reserve(sequence, sequence.cached, sequence.cached + ahead) for sequence in self._running):
             self._cache.flush()
             sequences = list(self._running)
             pooling = any(sequence.request.pool for sequence in sequences)
             result = self._runner.launch([sequence.slot for sequence in sequences], drafts, pooling)
-            self._in_flight.append(LaunchedStep(sequences, drafts, result))
+            self._in_flight.append(LaunchedStep(sequences, drafts.count, result))
             self._collect(self._runner.lag)
         elif self._in_flight:
             self._collect(0)  # What is in flight may finish a sequence, and must not outlive one that is preempted.
@@ -110,7 +112,7 @@ class Scheduler:
             states = None if hidden is None else hidden.float().numpy()
             steps = tokens = 0
             for row, (sequence, (count, *chosen)) in enumerate(zip(step.sequences, rows.tolist(), strict=True)):
-                if sequence.transcript.finish_reason:
+                if sequence.is_done:
                     continue  # It ran one step past its end.
                 steps += 1
                 for column, token in enumerate(chosen[:count]):
@@ -120,15 +122,15 @@ class Scheduler:
             self._counters.steps += steps
             self._counters.tokens += tokens
             self._listener.advance(tokens)
-            if isinstance(self._drafts, DraftPolicy) and step.drafts and steps:
-                self._drafts.observe(steps, tokens)
+            if step.drafts and steps:
+                self._policy.observe(steps, tokens)
 
     def _append(self, sequence: ScheduledSequence, token: int, hidden: np.ndarray | None = None) -> bool:
-        finished = sequence.transcript.append(token, hidden)
-        if finished:
+        if sequence.state.append(token, hidden):
+            self._listener.finish(sequence.request, sequence.state.completion())
+        if sequence.is_done:
             self._release(sequence)
-            self._listener.finish(sequence.request, sequence.transcript.completion())
-        return finished
+        return sequence.is_done
 
     def _take_admissible(self) -> list[ScheduledSequence]:
         tables = self._cache.tables.values()
@@ -149,7 +151,8 @@ class Scheduler:
 
     def _admit(self, sequences: list[ScheduledSequence]) -> None:
         for batch in self._reader.batches(sequence.context for sequence in sequences):
-            read = self._reader.prefill(batch)
+            logits, keys_and_values = self._reader.prefill(batch)
+            self._listener.read(sum(map(len, batch)))
             row_of = {context.identity: row for row, context in enumerate(batch)}
             rows = {
                 sequence: row_of[sequence.context.identity]
@@ -161,29 +164,31 @@ class Scheduler:
                 self._running.append(sequence)
                 self._reserve_admitted(sequence, len(sequence.context), len(sequence.context))
             places = [(row, sequence.slot, len(sequence.context)) for sequence, row in rows.items()]
-            self._cache.load(read.cache, places)
+            self._cache.load(keys_and_values, places)
             requests = [sequence.request for sequence in rows]
-            tokens = self._stepper.first_tokens(read.logits[list(rows.values())], requests)
-            del read
+            tokens = self._stepper.first_tokens(logits[list(rows.values())], requests)
+            del logits, keys_and_values
             for sequence, token in zip(rows, tokens, strict=True):
-                if sequence.transcript.tokens:
+                if sequence.state.tokens:
                     self._recompute(sequence)
                 else:
                     self._listener.advance(1)
                     if self._append(sequence, token):
                         continue
-                self._stepper.start(sequence.slot, sequence.request, sequence.transcript.tokens)
+                self._stepper.start(sequence.slot, sequence.request, sequence.state.tokens)
         self._running.sort(key=lambda sequence: -sequence.cached)  # Like lengths side by side pad least.
 
     def _recompute(self, sequence: ScheduledSequence) -> None:
-        """Read a preempted sequence's tokens again. Recomputing needs no host memory, as swapping would."""
-        known = sequence.transcript.tokens[:-1]
-        size = WIDEST_STEP if any(self._cache.tables) else min(RECOMPUTED_TOKENS, self._reader.batch_tokens)
+        """Read the tokens of a sequence that is continued, or was preempted: swapping would need host memory."""
+        known = sequence.state.tokens[:-1]
+        may_be_wide = self._stepper.device.type == "cuda" and not any(self._cache.tables)
+        size = min(RECOMPUTED_TOKENS, self._reader.batch_tokens) if may_be_wide else WIDEST_STEP
         for offset in range(0, len(known), size):
             start, chunk = len(sequence.context) + offset, known[offset : offset + size]
             self._reserve_admitted(sequence, start, start + len(chunk))
             self._cache.flush()
             self._stepper.feed(sequence.slot, start, chunk)
+            self._listener.read(len(chunk))
 
     def _reserve(self, sequence: ScheduledSequence, cached: int, length: int) -> bool:
         if length > sequence.reserved:
@@ -200,4 +205,4 @@ class Scheduler:
         self._running.remove(sequence)
         self._cache.release(sequence.slot)
         self._free_slots.append(sequence.slot)
-        self._room_was_made = self._room_was_made or bool(sequence.transcript.finish_reason)
+        self._room_was_made = self._room_was_made or sequence.is_done

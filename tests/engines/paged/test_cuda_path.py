@@ -12,7 +12,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from r2t_lmeval import R2TError
 from r2t_lmeval.engines import devices
-from r2t_lmeval.engines.paged import engine, kernel_check, runners, selfcheck, stepper
+from r2t_lmeval.engines.generate import GenerateEngine
+from r2t_lmeval.engines.paged import cache, engine, selfcheck, stepper
 
 PROMPTS = ["Hi", "A prompt that is longer than the window, and than a page too. " * 2, "Why?"]
 TOP_P = {"temperature": 0.7, "top_p": 0.8}
@@ -21,16 +22,16 @@ slow = pytest.mark.slow
 
 @pytest.fixture
 def gpu(monkeypatch):
-    monkeypatch.setattr(kernel_check, "CACHED", (130, 0, 63))  # Quicker.
-    monkeypatch.setattr(selfcheck, "TRIALS", ((9, 3), (62, 4)))
+    monkeypatch.setattr(selfcheck, "CACHED", (130, 0, 63))  # Quicker.
+    monkeypatch.setattr(selfcheck, "TRIALS", ((1, 3),))
     with simulated_gpu() as device:
         yield device
 
 
-@pytest.fixture(params=[runners.EagerRunner, runners.GraphRunner], ids=["eager", "graphs"])
+@pytest.fixture(params=[stepper.EagerRunner, stepper.GraphRunner], ids=["eager", "graphs"])
 def runner(request, monkeypatch, caplog):
     """Has the engine choose this runner, and fails the test if it falls back."""
-    uses_graphs = request.param is runners.GraphRunner
+    uses_graphs = request.param is stepper.GraphRunner
     monkeypatch.setattr(engine, "STEPS_WORTH_COMPILING", 0 if uses_graphs else 10**9)
     yield request.param
     assert not [entry.message for entry in caplog.get_records("call") if "cannot use" in entry.message]
@@ -90,7 +91,7 @@ def test_both_runners_give_the_tokens_and_embeddings_of_the_cpu(checkpoint, gpu,
     arguments, expected = pooled_run(path, requests)
     model = load_on(gpu, path, engine="paged", draft_tokens=drafts, **arguments)
     assert_same(tiny.complete(model, requests, pool=True), expected)
-    assert (gpu.replays > 0) == (runner is runners.GraphRunner)
+    assert (gpu.replays > 0) == (runner is stepper.GraphRunner)
 
 
 @slow
@@ -117,13 +118,13 @@ def test_images_and_shared_prefixes_are_read_on_the_device(checkpoint, gpu, long
 
 
 def test_graphs_are_captured_before_any_token_largest_first_and_with_no_collection(checkpoint, gpu, monkeypatch):
-    captured, capture = [], runners.GraphRunner._capture
+    captured, capture = [], stepper.GraphRunner._capture
 
     def note(self, size, drafts):
         captured.append((size * (1 + drafts), gpu.replays, gc.isenabled()))
         return capture(self, size, drafts)
 
-    monkeypatch.setattr(runners.GraphRunner, "_capture", note)
+    monkeypatch.setattr(stepper.GraphRunner, "_capture", note)
     monkeypatch.setattr(engine, "STEPS_WORTH_COMPILING", 0)
     monkeypatch.setattr(engine.PagedEngine, "_trial_fault", lambda *_: "")
     model = load_on(gpu, checkpoint("qwen3"), draft_tokens="adaptive")
@@ -155,7 +156,7 @@ def test_if_a_step_cannot_be_captured_the_job_runs_without_graphs(checkpoint, gp
         ("slice_kernel", lambda arguments: {"scale": arguments["scale"] * 1.001}, "its attention was"),
         ("slice_kernel", lambda arguments: {"window": arguments["window"] - 1}, "its attention was"),
         ("slice_kernel", lambda arguments: 1 / 0, "ZeroDivisionError"),
-        ("draw_kernel", lambda arguments: {"seeds": arguments["seeds"] + 1}, "its sampler chose"),
+        ("draw_kernel", lambda arguments: {"noise_keys": arguments["noise_keys"] + 1}, "its sampler chose"),
     ],
 )
 def test_a_kernel_that_is_slightly_wrong_or_fails_leaves_the_job_to_generate(checkpoint, gpu, kernel, fault, reason):
@@ -178,7 +179,7 @@ def test_states_of_all_zeros_fail_the_trial_however_noisy_the_model(checkpoint, 
         return tokens, hidden * 0
 
     monkeypatch.setattr(stepper.Stepper, "step", step_to_zeros)
-    monkeypatch.setattr(selfcheck, "_differences", lambda *arguments: (differences(*arguments)[0], noise))
+    monkeypatch.setattr(selfcheck, "_differences", lambda *arguments: (*differences(*arguments)[:2], noise))
     with pytest.raises(R2TError, match=r"100\.0% off the stock model"):
         tiny.tokens(load_on(gpu, checkpoint("qwen3"), engine="paged"), tiny.instances(PROMPTS))
 
@@ -192,10 +193,98 @@ def test_a_sound_engine_passes_the_whole_trial_in_bfloat16(checkpoint, family):
         assert record(model)["engine"] == "paged", record(model)["engine_reason"]
 
 
+def test_the_trial_reads_chat_prompts_of_which_one_crosses_a_page(checkpoint, gpu, monkeypatch):
+    contexts, differences = [], selfcheck._differences
+    monkeypatch.setattr(
+        selfcheck, "_differences", lambda *trial: contexts.append(trial[1].context) or differences(*trial)
+    )
+    model = load_on(gpu, checkpoint("gemma-e4b"), engine="paged", draft_tokens=0)
+    tiny.tokens(model, tiny.instances(["Hi"], max_gen_toks=1))
+    texts = [model.tokenizer.decode(context.tokens) for context in contexts]
+    assert all(text.startswith("<bos><|turn>user\nWhat") and text.endswith("<|turn>model\n") for text in texts)
+    assert max(len(context) % 64 for context in contexts) >= 62
+
+
+@pytest.mark.parametrize(("noise", "expected"), [(0.01, "generate"), (0.4, "paged"), (torch.nan, "paged")])
+def test_where_stock_disagrees_with_itself_the_kernel_check_decides(checkpoint, gpu, noise, expected, monkeypatch):
+    monkeypatch.setattr(selfcheck, "_differences", lambda *_: (0.5, 0.02, noise))
+    model = load_on(gpu, checkpoint("qwen3"), draft_tokens=0)
+    tiny.tokens(model, tiny.instances(["Hi"], max_gen_toks=1))
+    assert record(model)["engine"] == expected
+
+
+@pytest.mark.parametrize(
+    ("capability", "quantised", "drafts"), [((8, 0), False, True), ((7, 5), False, False), ((9, 0), True, False)]
+)
+def test_unquantised_models_draft_by_default_from_ampere_on(
+    checkpoint, gpu, capability, quantised, drafts, monkeypatch
+):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _=None: capability)
+    monkeypatch.setattr(engine.PagedEngine, "_trial_fault", lambda *_: "")
+    model = load_on(gpu, tiny.DEMO_MODEL)
+    model.model.is_quantized = model.model.is_loaded_in_4bit = quantised
+    tiny.tokens(model, tiny.instances(tiny.demo_prompts(1), repeats=2, max_gen_toks=25))
+    assert record(model)["engine"] == "paged"
+    assert (record(model)["tokens_per_step"] > 1) == drafts
+
+
+def test_if_the_trial_fails_only_with_drafts_the_job_runs_without_them(checkpoint, gpu, runner, caplog, monkeypatch):
+    step = stepper.Stepper.step
+
+    def spoil_drafted_steps(self, slots, drafts):
+        tokens, hidden = step(self, slots, drafts)
+        return tokens, -hidden if drafts.count else hidden
+
+    requests = tiny.instances(PROMPTS, max_gen_toks=4, **TOP_P)
+    monkeypatch.setattr(stepper.Stepper, "step", spoil_drafted_steps)
+    model = load_on(gpu, checkpoint("qwen3"))
+    assert tiny.tokens(model, requests) == tokens_on_cpu(checkpoint("qwen3"), requests)
+    assert (record(model)["engine"], record(model)["tokens_per_step"]) == ("paged", 1)
+    assert "goes on without drafting" in caplog.text
+    assert (gpu.replays > 0) == (runner is stepper.GraphRunner)
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "warns"),
+    [((7, 5), "bfloat16", True), ((7, 5), "float16", False), ((8, 0), "bfloat16", False)],
+)
+def test_bfloat16_before_ampere_is_warned_of_with_its_cure(
+    checkpoint, gpu, capability, dtype, warns, caplog, monkeypatch
+):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _=None: capability)
+    load_on(gpu, checkpoint("qwen3"), dtype=dtype)
+    assert ("dtype=float16 is" in caplog.text) == warns
+
+
+@pytest.mark.parametrize("family", ["qwen3", pytest.param("gemma-31b", marks=slow)])
+def test_only_a_sequence_that_outgrows_the_cache_goes_on_to_generate(checkpoint, gpu, runner, family, monkeypatch):
+    """The memory holds one page, which is less than the last request's budget."""
+    path, budgets = checkpoint(family), {"Hi": 6, "Why?": 9, "How?": 50}
+    requests = [tiny.instances([text], max_gen_toks=budgets[text], **TOP_P)[0] for text in budgets]
+    arguments, expected = pooled_run(path, requests)
+    assert len(expected[-1].tokens) == 50
+    model = load_on(gpu, path, draft_tokens=0, **arguments)
+    monkeypatch.setattr(engine, "LEAST_TOKENS", 8)
+    monkeypatch.setattr(engine.PagedEngine, "_trial_fault", lambda *_: "")
+    monkeypatch.setattr(engine.Planner, "_workspace", lambda *_: 0)
+    page = sum(cache.page_bytes(cache.read_layer_shapes(model.model), torch.float32).values())
+    monkeypatch.setattr(engine, "free_bytes", lambda _: 2 * page)  # With the scratch page.
+    handed_over, complete = [], GenerateEngine.complete
+
+    def note(self, states, listener):
+        handed_over.extend(len(request.context) + len(state.tokens) for request, state in states.items())
+        complete(self, states, listener)
+
+    monkeypatch.setattr(GenerateEngine, "complete", note)
+    assert_same(tiny.complete(model, requests, pool=True), expected)
+    assert handed_over == [62]
+    assert "outgrew" in record(model)["engine_reason"]
+
+
 def test_a_job_that_cannot_fit_is_refused_before_the_trial(checkpoint, gpu, monkeypatch):
     monkeypatch.setattr(engine, "check_kernels", lambda *_: pytest.fail("The trial ran."))
     model = load_on(gpu, checkpoint("qwen3"), engine="paged")
-    with gpu.limited(devices.RESERVE + 10**6), pytest.raises(R2TError, match="smaller max_gen_toks"):
+    with gpu.limited(devices.RESERVE + 10**6), pytest.raises(R2TError, match="smaller model would fit"):
         tiny.tokens(model, tiny.instances(PROMPTS, max_gen_toks=3000))
 
 
@@ -247,9 +336,9 @@ def test_prompts_are_embedded_in_smaller_batches_when_memory_is_short(checkpoint
 @slow
 @pytest.mark.parametrize(("family", "kinds"), [("qwen3", 1), ("smollm3", 2), ("gemma-e4b", 4)])
 def test_layers_compile_whole_and_once_for_all_of_a_kind_and_every_batch(checkpoint, family, kinds, monkeypatch):
-    class Compiling(runners.EagerRunner):
+    class Compiling(stepper.EagerRunner):
         def launch(self, *arguments):
-            with runners.compiled_layers(self._stepper.model):
+            with stepper.compiled_layers(self._stepper.model):
                 return super().launch(*arguments)
 
     budgets = {"Hi": 6, "Why?": 6, "How?": 4, "When?": 2, PROMPTS[1]: 3}

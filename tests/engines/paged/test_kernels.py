@@ -11,15 +11,13 @@ import pytest
 import tiny
 import torch
 
-from r2t_lmeval.engines.paged import attention, backends, kernel_check, stepper
-from r2t_lmeval.engines.paged.cache import PAGE, PageTable
-from r2t_lmeval.engines.paged.layers import LayerShape
+from r2t_lmeval.engines.paged import attention, cache, selfcheck, stepper
+from r2t_lmeval.engines.paged.cache import PAGE, LayerShape, PageTable
 from r2t_lmeval.engines.sampling import BROKEN, choose_tokens
 from r2t_lmeval.engines.settings import Sampling
 
 triton = pytest.importorskip("triton")
-triton_attention = pytest.importorskip("r2t_lmeval.engines.paged.triton_attention")
-triton_sampling = pytest.importorskip("r2t_lmeval.engines.paged.triton_sampling")
+kernels = pytest.importorskip("r2t_lmeval.engines.paged.kernels")
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = torch.device("cpu" if INTERPRETED else "cuda")
@@ -60,12 +58,12 @@ def test_kernel_attends_as_plain_torch_does(shape, width, dtype, monkeypatch):
     heads, key_heads, size, window = SHAPES[shape]
     if INTERPRETED:  # It takes milliseconds per program, so keep the heads, the keys and the slices few.
         heads, key_heads = heads // key_heads * 2, 2
-        monkeypatch.setattr(triton_attention, "MAX_SLICES", 2)
-        monkeypatch.setattr(kernel_check, "CACHED", (140, 0, PAGE - 1))
-        monkeypatch.setattr(backends, "step_attention", triton_attention.TritonAttention)
+        monkeypatch.setattr(kernels, "MAX_SLICES", 2)
+        monkeypatch.setattr(selfcheck, "CACHED", (140, 0, PAGE - 1))
+        monkeypatch.setattr(selfcheck, "step_attention", kernels.TritonAttention)
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
-    error = kernel_check.attention_error(LayerShape(key_heads, size, window, 0), heads, width, dtype, DEVICE)
-    assert error < kernel_check.TOLERANCES[dtype] / 2
+    error = selfcheck.attention_error(LayerShape(key_heads, size, window, 0), heads, width, dtype, DEVICE)
+    assert error < selfcheck.TOLERANCES[dtype] / 2
 
 
 @runs_kernels
@@ -80,13 +78,13 @@ def test_kernel_attends_as_plain_torch_does(shape, width, dtype, monkeypatch):
 )
 def test_kernel_samples_as_plain_torch_does(sampling, dtype, monkeypatch):
     """Half of the rows are whole numbers, so that top-p's edge falls among equals, and some are all negative."""
-    monkeypatch.setattr(triton_sampling, "SCAN_BLOCK", 512)
+    monkeypatch.setattr(kernels, "SCAN_BLOCK", 512)
     logits = torch.randn(12, 701, generator=torch.Generator().manual_seed(0)) * torch.linspace(0.2, 5, 12)[:, None]
     logits[::2] = logits[::2].round()
     logits[::3] -= 30
     logits[9, 7], logits[10, 7], logits[11, :300] = torch.nan, torch.inf, -torch.inf
     inputs = logits.to(dtype).view(4, 3, -1), torch.arange(-2, 2)[:, None] * 10**18, torch.arange(12).view(4, 3)
-    chosen = triton_sampling.choose_from_vocabulary(*(each.to(DEVICE) for each in inputs), sampling)
+    chosen = kernels.choose_from_vocabulary(*(each.to(DEVICE) for each in inputs), sampling)
     assert chosen.tolist() == choose_tokens(*inputs, sampling).tolist()
     assert (chosen == BROKEN).sum() == 2
 
@@ -95,9 +93,11 @@ def test_kernel_samples_as_plain_torch_does(sampling, dtype, monkeypatch):
 def test_kernel_in_the_engine_gives_the_same_tokens(checkpoint, monkeypatch):
     requests = tiny.instances(["Hi", "A prompt that is longer than a page. " * 2], max_gen_toks=4, temperature=1.0)
     expected = tiny.tokens(tiny.load(checkpoint("gemma-e4b"), engine="generate"), requests)
-    monkeypatch.setattr(attention, "step_attention", triton_attention.TritonAttention)
-    monkeypatch.setattr(stepper, "choose_tokens", triton_sampling.choose_from_vocabulary)
-    monkeypatch.setattr(triton_attention, "MAX_SLICES", 2)
+    monkeypatch.setattr(attention, "step_attention", lambda *step: kernels.TritonAttention(*step[:3]))
+    new_pool = cache.new_pool
+    monkeypatch.setattr(cache, "new_pool", lambda *size: new_pool(*size).contiguous())  # As on a GPU.
+    monkeypatch.setattr(stepper, "choose_tokens", kernels.choose_from_vocabulary)
+    monkeypatch.setattr(kernels, "MAX_SLICES", 2)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
     assert tiny.tokens(tiny.load(checkpoint("gemma-e4b"), draft_tokens=2), requests) == expected
 
@@ -139,7 +139,7 @@ def assert_fit(binaries, capability, folder):
 def attend(shape, sequences, width):
     heads, key_heads, size, window = SHAPES[shape]
     table = PageTable(window, 1, sequences, width, torch.device("cpu"))
-    step = triton_attention.TritonAttention(table, torch.arange(sequences), torch.arange(width).repeat(sequences, 1))
+    step = kernels.TritonAttention(table, torch.arange(sequences), torch.arange(width).repeat(sequences, 1))
     pool = torch.empty(2, 2 * PAGE, key_heads, size, dtype=torch.bfloat16)
     step.store(pool, *pool.new_empty(2, sequences * width, key_heads, size))
     step.attend(pool, pool.new_empty(sequences * width, heads, size), 1.0)
@@ -168,5 +168,5 @@ def test_one_attention_binary_serves_every_batch_size(compile_for):
 def test_sampling_compiles_within_registers_and_shared_memory(compile_for, capability, dtype, tmp_path):
     binaries = compile_for(capability)
     counters = torch.arange(4)
-    triton_sampling.choose_from_vocabulary(torch.zeros(4, 151936, dtype=dtype), counters, counters, Sampling(1, 0, 0.9))
+    kernels.choose_from_vocabulary(torch.zeros(4, 151936, dtype=dtype), counters, counters, Sampling(1, 0, 0.9))
     assert_fit(binaries, capability, tmp_path)

@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 from benchmarks.workloads import SHAPES
 from r2t_lmeval.engines import devices
 from r2t_lmeval.engines.delimiters import THINK_TAGS
-from r2t_lmeval.engines.paged.cache import PAGE, page_bytes, pages_for
-from r2t_lmeval.engines.paged.layers import Unsupported, read_layer_shapes
-from r2t_lmeval.engines.paged.memory import MemoryPlan, Planner
+from r2t_lmeval.engines.paged.cache import PAGE, Unsupported, page_bytes, pages_for, read_layer_shapes
+from r2t_lmeval.engines.paged.engine import MemoryPlan, Planner
 from r2t_lmeval.engines.protocol import Context, Request, StopRules
 from r2t_lmeval.engines.settings import Sampling
 
@@ -41,14 +40,14 @@ def weightless(config, monkeypatch):
     """The model, with no memory behind its weights, and its layers' shapes."""
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    monkeypatch.setattr("r2t_lmeval.engines.paged.layers._check_supported", lambda model: None)
+    monkeypatch.setattr("r2t_lmeval.engines.paged.cache._check_supported", lambda model: None)
     return model, read_layer_shapes(model)
 
 
-def planner_for(model, layer_shapes, contexts, budget):
+def planner_for(model, layer_shapes, contexts, budget, free=1 << 50):
     rules = StopRules(budget, (), (), THINK_TAGS, False, "none")
     requests = [Request(Context((0,) * length), rules, Sampling(0.6, 20, 0.95)) for length in contexts]
-    return Planner(model, layer_shapes, requests, overrun=2, step_width=1, prefix_tokens=0)
+    return Planner(model, layer_shapes, requests, free)
 
 
 def nf4_bytes(model):
@@ -79,16 +78,36 @@ def test_the_papers_job_is_accepted_on_a_card_that_holds_it(
     weights = nf4_bytes(model) if nf4 else model.get_memory_footprint()
     assert weights / 1e9 == pytest.approx(weights_gb, abs=0.1)
     free = (card_mib << 20) - CONTEXT_BYTES - weights - devices.RESERVE
-    planner = planner_for(model, layer_shapes, [*[150] * 116, *[400] * 4], 32768)
-    planner.check(free)
+    planner = planner_for(model, layer_shapes, [*[150] * 116, *[400] * 4], 32768, free)
+    assert max(planner.ends) == 400 + 32768
     plan = planner.fit(planner.largest(256, None), free)
     assert plan.prefill_tokens < 4096
     assert plan.slots >= 4
     sizes = page_bytes(layer_shapes, model.dtype)
     cache = sum(count * sizes[window] for window, count in planner.pages(plan).items())
     assert cache + plan.prefill_tokens * sum(sizes.values()) // PAGE < free
-    with pytest.raises(Unsupported, match="max_gen_toks"):
-        planner.check(free - 3 * GIB)
+    assert max(planner_for(model, layer_shapes, [400], 32768, free - 2 * GIB).ends) < 32768
+    with pytest.raises(Unsupported, match="a smaller model would fit"):
+        planner_for(model, layer_shapes, [400], 32768, GIB // 4)
+
+
+@pytest.mark.parametrize("source", ["shape", "published config"])
+def test_a_card_too_small_for_the_whole_budget_runs_with_the_cache_that_fits(source, request, monkeypatch):
+    """Gemma-4 31B in NF4 on an A10G, where torch gets 22,300 MiB."""
+    config = transformers.AutoConfig.for_model(**GEMMA_31B, tie_word_embeddings=True)
+    if source == "published config":
+        config = transformers.AutoConfig.from_pretrained(request.getfixturevalue("shared") / "models/gemma-4-31B-it")
+    model, layer_shapes = weightless(config.get_text_config(), monkeypatch)
+    model.is_quantized = True
+    free = (22_300 << 20) - CONTEXT_BYTES - nf4_bytes(model) - devices.RESERVE
+    planner = planner_for(model, layer_shapes, [*[150] * 116, *[400] * 4], 32768, free)
+    assert 20_000 < max(planner.ends) < 32768
+    plan, sizes = planner.fit(planner.largest(256, None), free), page_bytes(layer_shapes, model.dtype)
+    assert plan.slots >= 4
+    assert planner.pages(plan)[None] * PAGE >= max(planner.limits)
+    assert (
+        sum(count * sizes[window] for window, count in planner.pages(plan).items()) + planner._workspace(plan) <= free
+    )
 
 
 def test_a_large_card_gives_nearly_all_its_room_to_the_cache(monkeypatch):

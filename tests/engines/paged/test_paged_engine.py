@@ -10,7 +10,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from r2t_lmeval import R2TError
-from r2t_lmeval.engines.paged import cache, engine, runners
+from r2t_lmeval.engines.paged import cache, engine, stepper
 
 FAMILIES = ["qwen3", "qwen2", "phi3", "llama", "mistral", "smollm3", "gemma-e4b", "gemma-31b"]
 PROMPTS = ["Hi", "What is 2+2?", "A longer prompt than the window holds, " * 4, "x" * 47, "Why?"]
@@ -42,7 +42,7 @@ def test_engines_agree_on_tokens_and_embeddings(checkpoint, family, is_sampled):
     for primed in ({}, {"rotation": tiny.random_rotation(), "layout": "open"}):
         arguments = with_frequent_closer(path, requests, enable_thinking=True, **primed)
         expected = tiny.complete(tiny.load(path, engine="generate", batch_size=3, **arguments), requests, pool=True)
-        for options in ({}, {"cache_tokens": 1}, {"draft_tokens": 3}):
+        for options in ({}, {"draft_tokens": 0}, {"cache_tokens": 1}, {"draft_tokens": 3}):
             model = tiny.load(path, **options, **arguments)
             assert_same(tiny.complete(model, requests, pool=True), expected)
             assert record(model)["engine"] == "paged"
@@ -68,10 +68,10 @@ def test_engines_agree_on_the_demo_model(generation):
         plain = tiny.load(tiny.DEMO_MODEL, rotation, engine="generate", batch_size=4)
         expected = tiny.complete(plain, requests, pool=True)
         assert all(completion.thinking_embedding is not None for completion in expected)
-        for options in ({}, {"draft_tokens": 3}, {"draft_tokens": "adaptive"}, {"max_batch_size": 1}):
+        for options in ({}, {"draft_tokens": 3}, {"draft_tokens": 0}, {"max_batch_size": 1}):
             model = tiny.load(tiny.DEMO_MODEL, rotation, **options)
             assert_same(tiny.complete(model, requests, pool=True), expected)
-            assert (record(model)["tokens_per_step"] > 1) == ("draft_tokens" in options)
+            assert (record(model)["tokens_per_step"] > 1) == (options.get("draft_tokens") != 0)
 
 
 @pytest.mark.slow
@@ -84,13 +84,13 @@ def test_engines_agree_on_smollm(hub_model):
     assert_same(tiny.complete(paged, requests, pool=True), tiny.complete(plain, requests, pool=True))
 
 
-class RunningAhead(runners.EagerRunner):
+class RunningAhead(stepper.EagerRunner):
     """A GPU's schedule on the CPU: batches are padded, and results are read one step late."""
 
     lag = 1
 
     def launch(self, slots, drafts, pooling):
-        padding = [self._stepper.padding_slot] * (runners.padded_size(len(slots)) - len(slots))
+        padding = [self._stepper.padding_slot] * (stepper.padded_size(len(slots)) - len(slots))
         result = super().launch(slots + padding, drafts, pooling)
         return lambda: [output if output is None else output[: len(slots)] for output in result()]
 
@@ -103,7 +103,7 @@ class RunningAhead(runners.EagerRunner):
     drafts=st.integers(1, 6),
     cache_tokens=st.sampled_from([None, 1, 400]),
     top_k=st.sampled_from([1, 2, 3]),
-    runner=st.sampled_from([runners.EagerRunner, RunningAhead]),
+    runner=st.sampled_from([stepper.EagerRunner, RunningAhead]),
 )
 def test_drafting_changes_nothing(checkpoint, family, seed, drafts, cache_tokens, top_k, runner):
     """Ends, closers, stop strings and budgets are taken from the model's own output, so they fall inside drafts."""
@@ -137,7 +137,7 @@ def test_drafting_while_running_ahead_and_preempting(checkpoint, family, monkeyp
 
 
 def test_the_prompt_is_read_once_for_all_its_samples_and_pooling_adds_no_pass():
-    model = tiny.load(tiny.DEMO_MODEL, tiny.DEMO_ROTATIONS["reasoning"])
+    model = tiny.load(tiny.DEMO_MODEL, tiny.DEMO_ROTATIONS["reasoning"], draft_tokens=0)
     seen = []
     model.model.get_decoder().norm.register_forward_hook(lambda _, inputs, out: seen.append(out.shape[:2].numel()))
     requests = tiny.instances(tiny.demo_prompts(1), repeats=3, max_gen_toks=100, **SAMPLED)
