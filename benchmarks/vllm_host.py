@@ -1,6 +1,6 @@
 """The CPU time that `vllm-r2t` adds to each generated token. It needs vLLM installed, but no GPU.
 
-Real traces are replayed through the real driver, stop rules and progress bar. A stand-in takes the place of vLLM's
+Real traces are replayed through our real engine, stop rules and progress bar. A stand-in takes the place of vLLM's
 engine, and its own time is left out.
 """
 
@@ -19,7 +19,6 @@ from r2t_lmeval.engines.delimiters import Delimiters
 from r2t_lmeval.engines.protocol import Activity, Context, Request, StopRules
 from r2t_lmeval.engines.sequence import Vocabulary
 from r2t_lmeval.engines.settings import Sampling
-from r2t_lmeval.engines.vllm.driver import Driver
 from r2t_lmeval.engines.vllm.engine import VLLMEngine
 from r2t_lmeval.method.pipeline import Progress
 
@@ -43,7 +42,7 @@ class Replay:
         self._texts = iter(texts)
         self._requests: dict[str, Iterator[int]] = {}
 
-    def add_request(self, name: str, *_: object, priority: int) -> str:
+    def add_request(self, name: str, *_: object) -> str:
         self._requests[name] = iter(next(self._texts))
         return name
 
@@ -74,17 +73,17 @@ def microseconds_per_token(
         for text in texts
     ]
     replay: Any = Replay(texts)
-    description: Any = SimpleNamespace(arithmetic="bfloat16")
-    engine, activity = VLLMEngine(Driver(replay), Vocabulary(tokenizer), description, 0), Activity()
-    progress = Progress(len(requests), lambda *_: None, hidden=False)
+    model: Any = SimpleNamespace(compute_dtype="bfloat16")
+    engine, activity = VLLMEngine(lambda _: replay, Vocabulary(tokenizer), model), Activity()
+    progress = Progress("Generating", len(requests), lambda *_: None, hidden=False)
     began = time.process_time()
-    with progress.bar:
+    with progress:
         engine.complete(requests, progress, activity)
     return (time.process_time() - began - replay.seconds) / activity.counters.tokens * 1e6
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(model=__doc__)
     parser.add_argument("traces", type=Path, help="JSON Lines with a list of `traces` per problem")
     arguments = parser.parse_args()
     tokenizer = transformers.AutoTokenizer.from_pretrained(TOKENIZER)

@@ -13,6 +13,7 @@ Json = dict[str, Any]
 CACHE_TABLE = "r2t_v1"  # Its prompt embeddings and log-likelihoods have today's keys, and its samples others.
 LARGEST_BUDGET = 1 << 17
 FORMAT_1_ARGUMENTS = {"rotation", "primer", "layout", "solver", "pairs", "hold_out"}
+ADVISED_MAX_MODEL_LEN = 40000  # By the manual of 0.2, whose keys for vllm-r2t hold the value that was given.
 FORMAT_1_PRIMERS = ("rotated", "mean", "input", "random")
 
 

@@ -77,7 +77,7 @@ class ModelInfo:
 
     @cached_property
     def identity(self) -> ModelIdentity:
-        config = _comparable(self.model.config)
+        config = comparable_config(self.model.config)
         return ModelIdentity(self._sample_digest(), config, self.compute_dtype, self.adapters, self.custom_code)
 
     def cache_keys(self, vocabulary: object) -> list[str]:
@@ -190,10 +190,10 @@ def _is_altered(tensor: torch.Tensor) -> bool:
     return tensor.is_meta or tensor.itemsize == 1 or not tensor.is_floating_point() or hasattr(tensor, "quant_state")
 
 
-def _comparable(config: PreTrainedConfig) -> dict[str, Any]:
+def comparable_config(config: PreTrainedConfig) -> dict[str, Any]:
     fields = {name: value for name, value in config.get_text_config().to_dict().items() if name not in LOADING_CONFIG}
     if vision := getattr(config, "vision_config", None):
-        fields["vision_config"] = _comparable(vision)
+        fields["vision_config"] = comparable_config(vision)
     return json.loads(json.dumps(fields, default=str))
 
 

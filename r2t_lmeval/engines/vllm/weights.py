@@ -30,6 +30,7 @@ class CheckpointInfo(ModelInfo):
     """Its fingerprint and sample digest are those of the loaded model, unless the checkpoint is stored quantised."""
 
     backend = "vllm"
+    context_length: int
 
     def __init__(self, name: str, config: PreTrainedConfig, auto_class: AutoClass, location: Mapping[str, Any]) -> None:
         """`auto_class` is the one that `hf-r2t` would load it with."""

@@ -1,6 +1,6 @@
 """Our extension of vLLM's workers: it averages final hidden states in the instance that generates.
 
-vLLM has no public way to do that. This reads its runner's `execute_model_state`, which is why vLLM is pinned.
+vLLM has no public way to do that. This reaches into its model runner, which is why vLLM is pinned.
 """
 
 from contextlib import ExitStack
@@ -12,7 +12,8 @@ from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-SPAN = "r2t_span"  # In a request's `extra_args`: the positions to pool, as [start, end).
+# In a request's `extra_args`: the positions to pool, as [start, end), and the prompt's tokens that count as output.
+SPAN, WRITTEN = "r2t_span", "r2t_written"
 
 
 class WorkerExtension:
@@ -23,14 +24,10 @@ class WorkerExtension:
     def r2t_start(self) -> None:
         self._r2t_pooler = _Pooler(self.model_runner)
 
-    def r2t_take_sums(self, request_ids: list[str]) -> dict[str, tuple[int, bytes]]:
+    def r2t_take_sums(self) -> dict[str, tuple[int, bytes]]:
         """For each request, the number of states seen and their sum in float64. Only the last stage sees any."""
-        taken = {name: self._r2t_pooler.sums.pop(name, None) for name in request_ids}
-        return {
-            name: (each.count, each.total.cpu().numpy().tobytes())
-            for name, each in taken.items()
-            if each and each.total is not None
-        }
+        sums, self._r2t_pooler.sums = self._r2t_pooler.sums, {}
+        return {name: (each.count, each.total.numpy().tobytes()) for name, each in sums.items() if each.count}
 
     def r2t_count_preempted(self) -> int:
         return self._r2t_pooler.preempted
@@ -41,7 +38,7 @@ class _Sum:
     position: int  # The next to be added. What is read again after a preemption counts once.
     end: int
     count: int = 0
-    total: torch.Tensor | None = None
+    total: Any = 0
 
 
 class _Pooler:
@@ -57,8 +54,11 @@ class _Pooler:
         output = self._execute_model(scheduled, *arguments, **options)
         self.preempted += len(scheduled.preempted_req_ids or ())
         for request in scheduled.scheduled_new_reqs:
-            if span := (request.sampling_params.extra_args or {}).get(SPAN):
-                self.sums.setdefault(request.req_id, _Sum(*span))  # A preempted request comes back as new.
+            extra = request.sampling_params.extra_args or {}
+            if SPAN in extra:
+                self.sums.setdefault(request.req_id, _Sum(*extra[SPAN]))  # A preempted request comes back as new.
+            if extra.get(WRITTEN) and self._runner.sampler:
+                self._count_as_output(request.req_id, extra[WRITTEN])
         state = self._runner.execute_model_state
         if self.sums and scheduled.total_num_scheduled_tokens and state and state.hidden_states is not None:
             batch = state.input_batch
@@ -69,12 +69,18 @@ class _Pooler:
         return output
 
     @torch.inference_mode()
+    def _count_as_output(self, name: str, tokens: list[int]) -> None:
+        """So that the presence and frequency penalties of a continued request go on where they were."""
+        counts = self._runner.sampler.penalties_state.output_bin_counts[self._runner.req_states.req_id_to_index[name]]
+        counts += torch.tensor(tokens).bincount(minlength=len(counts)).to(counts)
+
+    @torch.inference_mode()
     def _add(self, pooled: _Sum, first: int, states: torch.Tensor) -> None:
         """`states` are those of the positions from `first` on."""
         start, end = max(pooled.position, first), min(pooled.end, first + len(states))
         if start < end:
             total = self._as_the_head_sees(states[start - first : end - first]).sum(dim=0, dtype=torch.float64)
-            pooled.total = total if pooled.total is None else pooled.total + total
+            pooled.total += total.cpu()
             pooled.count += end - start
             pooled.position = end
 

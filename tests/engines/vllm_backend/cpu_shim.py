@@ -99,6 +99,7 @@ def keep_async_scheduling():
 def install():
     import torch
     from vllm import _cpu_ops
+    from vllm.model_executor.models import registry
     from vllm.v1.sample.ops import topk_topp_sampler as filters
 
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
@@ -108,4 +109,5 @@ def install():
     _cpu_ops.cpu_prepack_moe_weight = lambda weight, _isa: weight
     _cpu_ops.cpu_fused_moe = mix_experts
     filters.apply_top_k_top_p_cpu = filters.apply_top_k_top_p_pytorch  # vLLM's own, in place of its C++.
+    registry._run_in_subprocess = lambda inspect: inspect()  # It shields CUDA from imports, at 25 s a model.
     keep_async_scheduling()

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import shutil
 
 import pytest
 import vllm_support as support
@@ -26,7 +27,21 @@ def check(model=tiny.DEMO_MODEL, **arguments):
         ({"layuot": "open"}, "Did you mean 'layout'"),
         ({"tensor_parallel_size": "two"}, "whole number"),
         ({"data_parallel_size": 2}, "tensor_parallel_size or pipeline_parallel_size"),
-        ({"speculative_config": {"method": "ngram"}}, "speculative decoding"),
+        ({"speculative_config": {"method": "eagle3"}}, "only with the method ngram or suffix"),
+        ({"speculative_config": {"model": "small", "num_speculative_tokens": 3}}, "only with the method"),
+        ({"spec_method": "mtp", "spec_tokens": 3}, "only with the method"),
+        ({"spec_method": "ngram", "spec_model": "small"}, "does not take spec_model"),
+        ({"speculative_config": {"method": "ngram", "rejection_sample_method": "synthetic"}}, "rejection_sample"),
+        ({"speculative_config": "ngram"}, "must be a dictionary"),
+        ({"hf_overrides": lambda config: config}, "must be a dictionary"),
+        ({"max_model_len": "long"}, "whole number"),
+        ({"max_length": 40000}, "more than the context of .*, 4096 tokens. Drop it"),
+        ({"think_budget": 0}, "think_budget=0 is not valid"),
+        ({"waits": -1}, "waits=-1 is not valid"),
+        ({"answer_text": " "}, "some text is needed"),
+        ({"think_text": "Done.", "primer": "empty"}, "Keep one of them"),
+        ({"drop_outliers": -1}, "drop_outliers=-1 is not valid"),
+        ({"primer": "missing.py:primer"}, "missing.py"),
         ({"lora_local_path": "adapter"}, "merge the adapter"),
         ({"kv_sharing_fast_prefill": True}, "hidden states"),
         ({"enable_prompt_embeds": False}, "sets enable_prompt_embeds itself"),
@@ -64,8 +79,23 @@ def test_lm_evals_default_batch_size_of_one_is_no_cap():
 
 def test_arguments_are_in_the_cache_key_unless_they_are_known_not_to_change_answers():
     assert check(tensor_parallel_size=2, gpu_memory_utilization=0.5, scale=2).affecting_answers == {}
+    assert check(speculative_config={"method": "suffix", "num_speculative_tokens": 3}).affecting_answers == {}
     for arguments in ({"quantization": "fp8"}, {"kv_cache_dtype": "fp8"}, {"disable_sliding_window": True}):
         assert check(**arguments).affecting_answers == arguments
+
+
+def test_the_identity_follows_overrides_and_quantisation_and_is_that_of_hf_for_the_same_config(tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096, "rope_theta": 10000.0}
+    overrides = {"rope_parameters": yarn, "max_position_embeddings": 16384}
+    edited = shutil.copytree(tiny.DEMO_MODEL, tmp_path / "yarn")
+    (edited / "config.json").write_text(json.dumps(json.loads((edited / "config.json").read_text()) | overrides))
+    plain, with_yarn = (tiny.load(folder).pipeline.model.identity for folder in (tiny.DEMO_MODEL, edited))
+
+    assert check(kv_cache_dtype="auto").identity_in_force(plain) == plain
+    assert check(hf_overrides=overrides).identity_in_force(plain) == with_yarn != plain
+    assert check(hf_overrides=overrides).context_length == 16384
+    for arguments in ({"quantization": "fp8"}, {"kv_cache_dtype": "fp8"}):
+        assert check(**arguments).identity_in_force(plain) != plain
 
 
 def test_a_mistral_tokenizer_keeps_its_template_although_vllm_brings_mistral_common(tmp_path):

@@ -16,8 +16,10 @@ from lm_eval.models.vllm_causallms import VLLM
 
 from r2t_lmeval import R2TError
 from r2t_lmeval.engines.cache import Store
-from r2t_lmeval.engines.vllm import driver, inputs, lifetime, parameters
-from r2t_lmeval.engines.vllm.selfcheck import check_engine
+from r2t_lmeval.engines.protocol import Context
+from r2t_lmeval.engines.vllm import engine as vllm_engine
+from r2t_lmeval.harness.vllm_model import shut_down
+from r2t_lmeval.method.probe import run_probe
 
 # So few pages that requests are preempted.
 SMALL = {"max_model_len": 256, "num_gpu_blocks_override": 10}
@@ -33,7 +35,7 @@ def stock_answers():
     answers["rolling"] = stock.loglikelihood_rolling([Instance("loglikelihood_rolling", {}, (PROMPTS[0],), 0)])
     stock.enable_thinking, stock.think_end_token = True, "</think>"
     answers["reasoning"] = stock.generate_until(chats(stock)[:1])
-    lifetime.shut_down(stock.model)
+    shut_down(stock.model)
     return answers
 
 
@@ -92,15 +94,77 @@ def test_pairs_equal_those_of_hf_although_requests_are_preempted(model, hf):
     for mine, expected in zip(ours, theirs, strict=True):
         assert (mine.tokens, mine.trace, mine.answer) == (expected.tokens, expected.trace, expected.answer)
         np.testing.assert_allclose(mine.thinking_embedding, expected.thinking_embedding, atol=1e-4)
-    np.testing.assert_allclose(tiny.embed(model, instances), hf.embed_prompts(instances), atol=1e-4)
+    np.testing.assert_allclose(tiny.embed(model, instances), tiny.embed(hf, instances), atol=1e-4)
 
 
 def test_the_probe_reads_as_hf_does(model, hf):
     support.configure(hf, tiny.random_rotation(128))
     contexts = [request.context for request in hf.compose(tiny.instances(PROMPTS[:2]))]
     continuations = [[40, 50, 60], [70]]
-    ours, theirs = (each.pipeline.engine.read(contexts, continuations) for each in (model, hf))
-    np.testing.assert_allclose([each.surprise for each in ours], [each.surprise for each in theirs], atol=1e-4)
+    for ours, theirs in zip(*(each.pipeline.score(contexts, continuations) for each in (model, hf)), strict=True):
+        assert ours.nll == pytest.approx(theirs.nll, abs=1e-4)
+        likeliest = np.argsort(theirs.log_probs)[:, -100:]
+        found, expected = (np.take_along_axis(each.log_probs, likeliest, axis=1) for each in (ours, theirs))
+        np.testing.assert_allclose(found, expected, atol=0.02)
+        np.testing.assert_allclose(np.exp(ours.log_probs.astype(float)).sum(axis=1), 1, atol=2e-3)
+
+
+def test_the_probes_kl_is_that_of_hf_although_vllm_gives_only_the_likeliest_tokens(model, hf):
+    results = []
+    for each in (model, hf):
+        support.configure(each, tiny.random_rotation(128), enable_thinking=False, layout="open")
+        prompts = each.prompts(tiny.instances(PROMPTS[:1]))
+        results.append(run_probe(each.pipeline, {"": each.builder}, prompts, seed=0)[""])
+    ours, theirs = results
+    assert theirs.kl > 0.01
+    assert ours.kl == pytest.approx(theirs.kl, rel=0.02)
+    assert (ours.first_words, ours.derailed, ours.sink) == (theirs.first_words, theirs.derailed, None)
+
+
+def test_the_probe_reads_what_fits_of_a_continuation_at_the_end_of_the_context(model):
+    contexts = [Context((40,) * length) for length in (250, 252)]
+    assert [len(score.log_probs) for score in model.pipeline.score(contexts, [[50] * 6] * 2)] == [3, 3]
+
+
+@pytest.mark.parametrize("extra", [{}, {"repetition_penalty": 50.0}])
+def test_a_raised_budget_generates_only_the_missing_tokens_and_a_lowered_one_none(model, hf, tmp_path, extra):
+    model.use_store(Store(tmp_path / "cache_rank0.db"))
+    support.configure(hf, tiny.DEMO_ROTATIONS["reasoning"], layout="open")
+    for budget, missing in [(5, 5), (9, 4), (7, 0)]:
+        support.configure(model, tiny.DEMO_ROTATIONS["reasoning"], layout="open")
+        instances = tiny.instances(PROMPTS[:1], max_gen_toks=budget, **extra)
+        assert tiny.tokens(model, instances) == tiny.tokens(hf, instances)
+        assert model.tally.activity.counters.tokens == model.get_model_info()["r2t"]["generated_tokens"] == missing
+
+
+@pytest.mark.parametrize("penalty", ["presence_penalty", "frequency_penalty"])
+def test_written_tokens_are_penalised_as_generated_ones(model, penalty):
+    (network,) = model.model.apply_model(lambda network: network)
+    compute_logits = network.compute_logits
+    support.configure(model, enable_thinking=True)
+    (request,) = model.compose(tiny.instances(PROMPTS[:1], max_gen_toks=8, **{penalty: 2.0}))
+    with mock.patch.object(
+        network, "compute_logits", lambda states: compute_logits(states) / 20
+    ):  # So that it decides.
+        whole, plain = support.complete(model, [request, replace(request, extras={})])
+        (continued,) = support.complete(model, [replace(request, written=tuple(whole.tokens[:4]))])
+    assert continued.tokens == whole.tokens != plain.tokens
+
+
+def test_written_tokens_count_towards_min_new_tokens(model):
+    (request,) = model.compose(tiny.instances(PROMPTS[:1], max_gen_toks=9))
+    *answer, end = support.complete(model, [request])[0].tokens
+    continued = [replace(request, written=tuple(answer), extras={"min_new_tokens": len(answer) + n}) for n in (0, 1)]
+    assert [each.tokens[len(answer)] == end for each in support.complete(model, continued)] == [True, False]
+
+
+def test_a_continued_sample_is_repeatable_and_has_a_seed_of_its_own(model):
+    (request,) = model.compose(tiny.instances(["?"], **SAMPLED))
+    stages = [replace(request, written=(40,) * count) for count in range(3)]
+    assert len({vllm_engine.generation_parameters(each).seed for each in stages}) == 3
+    first, again = (support.complete(model, stages[2:])[0].tokens for _ in range(2))
+    assert first == again
+    assert first[:2] == [40, 40]
 
 
 def test_a_sample_depends_on_its_seed_and_not_on_its_batch(model):
@@ -121,7 +185,7 @@ def test_generation_arguments_apply_as_in_hf(model, hf):
         instances = tiny.instances(PROMPTS[:1], max_gen_toks=12, **extra)
         assert tiny.tokens(model, instances) == tiny.tokens(hf, instances) != [usual], extra
     (request,) = model.compose(tiny.instances(PROMPTS[:1], presence_penalty=1.5))
-    assert parameters.for_generating(request).presence_penalty == 1.5
+    assert vllm_engine.generation_parameters(request).presence_penalty == 1.5
 
 
 @pytest.mark.parametrize(
@@ -168,10 +232,6 @@ def test_only_a_few_steps_of_prompts_wait_in_vllms_queue(model):
     assert 1 < max(in_flight) < 10
 
 
-def check(model):
-    check_engine(model.pipeline.engine._driver, model.model.llm_engine.vllm_config, model.weights, model.tokenizer)
-
-
 @pytest.mark.parametrize(
     "fault",
     [
@@ -182,17 +242,17 @@ def check(model):
     ids=["lost", "misplaced", "rescaled"],
 )
 def test_the_start_up_check_stops_a_vector_that_does_not_arrive(model, fault):
-    build = inputs.InputBuilder.build
+    build = vllm_engine.build_input
 
-    def faulty_build(builder, context, continuation):
-        return build(builder, fault(context) if context.primer else context, continuation)
+    def faulty_build(renderer, context):
+        return build(renderer, fault(context) if context.primer else context)
 
-    with mock.patch.object(inputs.InputBuilder, "build", faulty_build), pytest.raises(R2TError, match="does not pass"):
-        check(model)
+    with mock.patch.object(vllm_engine, "build_input", faulty_build), pytest.raises(R2TError, match="does not pass"):
+        model.pipeline.engine.self_check()
 
 
 def test_the_start_up_check_stops_pooling_that_misses_positions(model):
-    for_pooling = parameters.for_pooling
+    for_pooling = vllm_engine.pooling_parameters
 
     def through_the_prefix_cache(span):
         settings = for_pooling(span)
@@ -200,10 +260,10 @@ def test_the_start_up_check_stops_pooling_that_misses_positions(model):
         return settings
 
     with (
-        mock.patch.object(driver.parameters, "for_pooling", through_the_prefix_cache),
+        mock.patch.object(vllm_engine, "pooling_parameters", through_the_prefix_cache),
         pytest.raises(R2TError, match=r"hidden states of \d+ of \d+ positions"),
     ):
-        check(model)
+        model.pipeline.engine.self_check()
 
 
 def test_a_final_norm_that_a_family_leaves_to_its_logits_is_applied(model):
@@ -215,10 +275,10 @@ def test_a_final_norm_that_a_family_leaves_to_its_logits_is_applied(model):
 
 
 def test_logits_that_overflow_in_float16_stop_the_run(model):
-    engine, (network,) = model.pipeline.engine, model.model.apply_model(lambda network: network)
+    (network,) = model.model.apply_model(lambda network: network)
     compute_logits = network.compute_logits
     with (
-        mock.patch.object(engine, "_description", replace(engine.held_model(), arithmetic="float16")),
+        mock.patch.object(model.pipeline.model, "compute_dtype", "float16"),
         mock.patch.object(network, "compute_logits", lambda states: compute_logits(states) + torch.inf),
         pytest.raises(R2TError, match="logits are not finite"),
     ):
@@ -226,7 +286,6 @@ def test_logits_that_overflow_in_float16_stop_the_run(model):
 
 
 def test_a_rotation_for_other_weights_is_refused_before_vllm_starts(tmp_path):
-
     tuned = transformers.AutoModelForCausalLM.from_pretrained(tiny.DEMO_MODEL)
     tuned.model.layers[1].mlp.up_proj.weight.data *= 2
     tuned.save_pretrained(tmp_path)

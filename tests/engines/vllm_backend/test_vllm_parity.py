@@ -16,8 +16,7 @@ from PIL import Image
 import tiny
 
 from r2t_lmeval import R2TError
-from r2t_lmeval.engines.protocol import complete_all
-from r2t_lmeval.engines.vllm import inputs, parameters
+from r2t_lmeval.engines.vllm import engine as vllm_engine
 
 TOLERANCE = 2e-4
 TOKENS = 8
@@ -49,7 +48,7 @@ def configure(models, *rotation, **method):
 @contextmanager
 def log_probabilities_of(model):
     """Those that vLLM's sampler gives the tokens as it generates them, for each request in turn."""
-    engine, for_generating, scores = model.model.llm_engine, parameters.for_generating, defaultdict(list)
+    engine, for_generating, scores = model.model.llm_engine, vllm_engine.generation_parameters, defaultdict(list)
     step, in_order = engine.step, []
 
     def with_scores(request):
@@ -66,20 +65,22 @@ def log_probabilities_of(model):
                 scores[number] += [each[t].logprob for t, each in zip(written.token_ids, written.logprobs, strict=True)]
         return outputs
 
-    with mock.patch.object(parameters, "for_generating", with_scores), mock.patch.object(engine, "step", step_and_note):
+    with (
+        mock.patch.object(vllm_engine, "generation_parameters", with_scores),
+        mock.patch.object(engine, "step", step_and_note),
+    ):
         yield in_order
     in_order += [scores[number] for number in sorted(scores)]
 
 
 def reference(model, instances):
     """The greedy tokens of `hf-r2t`, and their log-probabilities."""
-    requests, engine = model.compose(instances), model.pipeline.engine
-    tokens = [completion.tokens for completion in complete_all(engine, requests)]
+    requests = model.compose(instances)
+    tokens = [completion.tokens for completion in support.complete(model, requests)]
     scores = []
     for request, written in zip(requests, tokens, strict=True):
-        context = request.context
-        contexts = [replace(context, suffix=(*context.suffix, *written[:index])) for index in range(len(written))]
-        scores += [-reading.surprise for reading in engine.read(contexts, [[token] for token in written])]
+        contexts = [request.context.followed_by(written[:index]) for index in range(len(written))]
+        scores += [-score.nll for score in model.pipeline.score(contexts, [[token] for token in written])]
     return tokens, scores
 
 
@@ -101,13 +102,13 @@ def test_greedy_tokens_and_log_probabilities_equal_those_of_hf(models, layout):
 
 def test_that_comparison_fails_when_the_injection_is_off(models):
     configure(models, tiny.random_rotation())
-    build = inputs.InputBuilder.build
+    build = vllm_engine.build_input
 
-    def build_without_primer(builder, context, continuation=()):
-        return build(builder, replace(context, primer=None), continuation)
+    def build_without_primer(renderer, context):
+        return build(renderer, replace(context, primer=None))
 
     with (
-        mock.patch.object(inputs.InputBuilder, "build", build_without_primer),
+        mock.patch.object(vllm_engine, "build_input", build_without_primer),
         pytest.raises(AssertionError, match="Not equal to tolerance"),
     ):
         assert_same_answers(models, tiny.instances(PROMPTS, max_gen_toks=TOKENS))
@@ -126,31 +127,58 @@ def test_pooled_states_equal_those_of_hf(models):
     """A random model closes no trace, so the closer is a character that it happens to write."""
     configure(models)
     instances = tiny.instances(PROMPTS, max_gen_toks=TOKENS)
-    np.testing.assert_allclose(models.vllm.embed_prompts(instances), models.hf.embed_prompts(instances), atol=1e-4)
+    np.testing.assert_allclose(tiny.embed(models.vllm, instances), tiny.embed(models.hf, instances), atol=1e-4)
 
     configure(models, tiny.random_rotation(), layout="open")
     instances = tiny.instances([*PROMPTS, "Why?"], max_gen_toks=16)
     requests = [replace(each, pool=True) for each in models.hf.compose(instances)]
     closing = []
-    for request, completion in zip(requests, complete_all(models.hf.pipeline.engine, requests), strict=True):
+    for request, completion in zip(requests, support.complete(models.hf, requests), strict=True):
         pieces = [models.hf.tokenizer.decode([token]) for token in completion.tokens]
         new = [piece for n, piece in enumerate(pieces) if n > 1 and piece not in "".join(pieces[:n])]
         if closers := [piece for piece in new if piece.isascii() and piece.strip()]:
             rules = replace(request.rules, delimiters=replace(request.rules.delimiters, closer=closers[0]))
             closing.append(replace(request, rules=rules))
     assert closing
-    ours, theirs = (complete_all(model.pipeline.engine, closing) for model in (models.vllm, models.hf))
+    ours, theirs = (support.complete(model, closing) for model in (models.vllm, models.hf))
     for mine, expected in zip(ours, theirs, strict=True):
         assert (mine.trace, mine.answer) == (expected.trace, expected.answer)
         np.testing.assert_allclose(mine.thinking_embedding, expected.thinking_embedding, atol=1e-4)
 
 
+@pytest.mark.parametrize("models", ["qwen3"], indirect=True)
+def test_each_argument_of_the_method_gives_the_tokens_of_hf(models, tmp_path):
+    (tmp_path / "own.py").write_text("def primer(e_in, rotation):\n    return -e_in\n")
+    treatments = [
+        {},
+        {"think_text": "I am done."},
+        {"think_text": "First,", "layout": "open"},
+        {"answer_text": "So", "enable_thinking": False},
+        {"think_budget": 1},
+        {"think_budget": 1, "answer_text": "So"},
+        {"waits": 1},
+        {"waits": 2, "wait_text": "Hm"},
+        {"rotation": tiny.random_rotation()},
+        {"rotation": tiny.random_rotation(), "drop_outliers": 32},
+        {"primer": "empty"},
+        {"primer": f"{tmp_path}/own.py:primer"},
+    ]
+    instances = tiny.instances(PROMPTS[:1], max_gen_toks=12, **support.writing_only(models.hf, [*"abc", "</think>"]))
+    answers = []
+    for treatment in treatments:
+        configure(models, **{"enable_thinking": True} | treatment)
+        ours, theirs = (tiny.complete(model, instances)[0] for model in (models.vllm, models.hf))
+        assert vars(ours) == vars(theirs), treatment
+        answers.append(models.hf.tokenizer.decode(ours.tokens))
+    assert len(set(answers)) == len(treatments), f"Some had no effect: {answers}"
+
+
 def test_both_know_the_weights_by_the_same_names(models):
     assert models.vllm.pipeline.model.fingerprint == models.hf.pipeline.model.fingerprint
     ours, theirs = models.vllm.get_model_info(), models.hf.run_info()
-    assert ours["model_weights"] == theirs["model_weights"]
+    assert (ours["model_weights"], ours["model_identity"]) == (theirs["model_weights"], theirs["model_identity"])
     assert (ours["r2t"]["backend"], ours["model_dtype"]) == ("vllm", str(models.hf.model.dtype))
-    assert models.vllm.cached.model_identity != models.hf.cached.model_identity
+    assert set(models.vllm.pipeline.model.cache_keys("")).isdisjoint(models.hf.pipeline.model.cache_keys(""))
 
 
 @pytest.mark.parametrize("primed", [False, True])
@@ -161,7 +189,7 @@ def test_images_work_or_are_refused_before_generation(models, primed):
     configure(models, *([tiny.random_rotation()] if primed else []))
     if models.name == "gemma-e4b":
         assert_same_answers(models, instances)
-        first, second = models.vllm.embed_prompts(instances)
+        first, second = tiny.embed(models.vllm, instances)
         assert np.abs(first - second).max() > 0.01
         instances[1].args[2]["visual"] = images  # One more than limit_mm_per_prompt allows.
     cause = {"gemma-e4b": "2 image", "gemma-31b": "both ways within an image"}.get(models.name, "image")

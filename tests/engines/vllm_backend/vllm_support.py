@@ -60,6 +60,17 @@ def configure(model, rotation=None, **method):
     return model
 
 
+def complete(model, requests):
+    completions = model.pipeline.complete(model.builder, requests)
+    return [completions[request] for request in requests]
+
+
+def writing_only(model, pieces):
+    """Generation arguments under which a random model repeats itself, and closes a trace if that is a piece."""
+    allowed = model.tokenizer.convert_tokens_to_ids(list(pieces))
+    return {"suppress_tokens": [token for token in range(len(model.tokenizer)) if token not in allowed]}
+
+
 def save_checkpoint(folder, family):
     if family == "qwen3_moe":
         return _save_experts(folder)
