@@ -101,7 +101,7 @@ def group_votes(answers: Sequence[str], tolerance: float | None = None) -> list[
 
 def majority_score(votes: Sequence[int | None], verdicts: Sequence[int]) -> float:
     """Return maj@K (Wang et al., 2023). A tie scores what breaking it at random would on average."""
-    sizes = Counter(vote for vote in votes if vote is not None)
+    sizes: Counter[int | None] = Counter(vote for vote in votes if vote is not None)
     most = max(sizes.values(), default=0)
     return fmean(verdict for vote, verdict in zip(votes, verdicts, strict=True) if sizes[vote] == most) if most else 0.0
 

@@ -17,7 +17,7 @@ READ_CHARACTERS = 1_000_000  # Several times what a budget of 32,768 tokens yiel
 MOST_STATEMENTS = 20
 LONGEST_LINK = 100  # Of the text between two boxes of one answer.
 
-CORRECTION = re.compile(r"(?i)\b(?:no[,.!]|(?:actually|rather|mistake|is wrong)\b)")
+CORRECTION = re.compile(r"(?i)\b(?:no[,.!]|(?:actually|or rather|my mistake|that is wrong)\b)")
 ROUNDING = re.compile(r"(?i)\\approx|≈|\b(?:approximately|about|roughly)\b")
 SENTENCE_END = re.compile(r"(?<![A-Z][a-z])\.\**\s+(?=[A-Z(*])|\N{IDEOGRAPHIC FULL STOP}")  # Not that of "St. Louis".
 
@@ -69,7 +69,7 @@ _QUALIFIER = re.compile(
 _INLINE_FORMULA = re.compile(r"\$[^$\n]++\$(?!\d)|\\\((?:(?!\\[()]).)++\\\)")
 _NEXT_WORD = re.compile(r"[ $*]*(?:\\[), ])*(?:\\text\{ ?)?([a-zA-Z]+)(?![/^a-zA-Z])")
 _SCALE = re.compile(r"dozen|hundred|thousand|[a-z]+illion|squared|cubed|factorial|percent")
-_BOLD = re.compile(r"\*\*([^*\n]+)\*\*|\\(?:textbf|mathbf)\{[^{}]*\}")
+_BOLD = re.compile(r"\*\*[^*\n]+\*\*|\\(?:textbf|mathbf)\{[^{}]*\}")
 _AFTER_IS = re.compile(r"\b(?:is|are|was|be|equals|get)\W*$")
 _CIRCUMSTANCE = re.compile(r"(?i)\b(?:in|within|after|over|during|for|per|among|out of|with)(?: the| all| these)?\W*$")
 _PLAIN_NUMBER = re.compile(r"\d+(?:[.,]\d+)*")
@@ -92,10 +92,13 @@ def ending(response: str) -> str:
     response = _BOX_WITHOUT_BRACES.sub(r"\\boxed{\1}", response[-READ_CHARACTERS:])
     response = _CLOSING_HEDGE.sub(r"\1\\boxed{\2}", response)
     before, _, last = response.rpartition("\\boxed{")
-    is_cut_off = last.count("}") <= last.count("{") and "\n\n" not in last.rstrip()
-    earlier = boxes(before) if is_cut_off else []
-    is_repeat = earlier and last.strip() and earlier[-1].text.strip().startswith(last.strip())
-    return "" if earlier and not is_repeat else response
+    if last.count("}") > last.count("{") or "\n\n" in last.rstrip():
+        return response
+    closed = boxes(response)
+    if not closed or closed[-1].start > len(before):
+        return response
+    is_repeat = last.strip() and closed[-1].text.strip().startswith(last.strip())
+    return response if is_repeat else ""
 
 
 def boxes(response: str) -> list[Statement]:
@@ -218,9 +221,8 @@ def closing_value(text: str, question: str, *, numeric: bool) -> str:
         return ""
     earlier = text[: spans[-1][0] + 1]
     sentence_start = max([earlier.rfind("\n"), *(found.start() for found in SENTENCE_END.finditer(earlier))])
-    bold = [
-        found for found in _BOLD.finditer(text) if ":" not in text[found.end() - 3 : found.end() + 1]
-    ]  # No heading.
+    # Bold text with a colon is a heading, such as "Step 3:".
+    bold = [found for found in _BOLD.finditer(text) if ":" not in text[found.end() - 3 : found.end() + 1]]
     given = set(_PLAIN_NUMBER.findall(question))
 
     def rank(span: tuple[int, int]) -> tuple[bool, bool, bool, int]:

@@ -113,7 +113,7 @@ def listed_golds(row: Row, column: str, written: str, meaning: AnswerList | None
 
 
 def final_gold(text: str, row: Row, column: str, *, among_solutions: bool) -> str:
-    """Return the final answer in a text that may be a worked solution. Only `among_solutions` is a sentence none."""
+    """Return the marked ending of a worked solution, or the text itself. Prose counts, except `among_solutions`."""
     if marked := _MARKED_ENDING.search(text):
         gold = marked[1].strip()
     else:
@@ -194,7 +194,9 @@ def option_named(gold: str, options: Sequence[str], index: AnswerIndex | None, p
         matches = [letter for letter, option in zip(letters, options, strict=True) if same(option, gold)]
         if len(matches) == 1:
             return matches[0]
-    raise UnusableRowError(f"{place}: the answer {gold!r} names no one option. Give a letter from A to {letters[-1]}.")
+    raise UnusableRowError(
+        f"{place}: the answer {gold!r} matches no single option. Give a letter from A to {letters[-1]}."
+    )
 
 
 def _letter_of(gold: str, options: Sequence[str], place: str) -> str | None:

@@ -245,13 +245,13 @@ def _stated_value(gold: str, response: str, question: str) -> str:
             break
         if _is_words(gold):
             return _words_in(gold, clause)
-        opens_with_value = extraction.opening_value(clause, numeric=_is_number(gold)) and not _NUMBERED_STEPS.match(
-            rest
-        )
+        if _NUMBERED_STEPS.match(rest):
+            continue
+        opens_with_value = extraction.opening_value(clause, numeric=_is_number(gold))
         if opens_with_value and len(_WORDS.findall(clause)) <= MOST_WORDS_AFTER_A_VALUE:
             return _value_in(gold, clause, question, stated=True)
-        # Elsewhere, "Answer:" and a sentence only open the working.
-        if statement.start >= last_line(response).start:
+        # Before further mathematics, "Answer:" and a sentence only open the working.
+        if statement.start >= last_line(response).start or not re.search(r"[\d$=\\]", response[statement.end :]):
             weak = weak or _value_in(gold, clause, question, stated=True)
     return weak
 

@@ -30,7 +30,7 @@ BAR = r" ?(?:\||\\r?vert|\\mid) ?_"
 # both gammas for Euler's constant, and the current I for the imaginary unit. Other commands are skipped.
 MISREAD = re.compile(
     rf"((?:\\frac{DIFFERENTIAL * 2}|{SYMBOL}(?:'+(?:_\{{\w+\}})?|(?={BAR})))(?:{BAR}\{{[^{{}}]*\}})?"
-    r"|\\[gG]amma(?![_(])|I(?!_))|\\[a-zA-Z]+"
+    r"|\\[gG]amma(?:_\{\w+\})?(?![_(])|I(?!_))|\\[a-zA-Z]+"
 )
 
 Parsed: TypeAlias = sympy.Basic | sympy.MatrixBase
@@ -183,6 +183,8 @@ def differ_in_scale(expected: Parsed, found: Parsed) -> bool:
     sizes = [value.rhs if isinstance(value, sympy.Eq) else value for value in (expected, found)]
     if not all(isinstance(size, sympy.Expr) and size.is_number for size in sizes):
         return False
+    if (difference := (sizes[0] - sizes[1]).doit()).is_Rational:
+        return bool(difference != 0)
     first, second = (sympy.N(size, DIGITS, chop=False) for size in sizes)
     return bool(first.is_finite and first != 0 and abs(second / first - 1).evalf() > 1e-20)
 

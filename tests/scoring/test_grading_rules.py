@@ -124,6 +124,8 @@ P|_{t=0} + a ~ a + P|_{t=0} ! P|_{t=0} + 2a ! P|_{t=1} + a
 u = \pi\begin{pmatrix} 1 \\ 2 \end{pmatrix} ~ (\pi, 2\pi) ! u = \pi\begin{pmatrix} 1 \\ 3 \end{pmatrix}
 u = \begin{pmatrix} 1 \\ 2 \end{pmatrix} ~ u = (1, 2) ! w = \begin{pmatrix} 1 \\ 2 \end{pmatrix}
 \sqrt2\begin{pmatrix} 1 & 0 \\ 0 & 1 \end{pmatrix} ! \sqrt2\begin{pmatrix} 1 & 0 \\ 0 & 3 \end{pmatrix}
+1+2^{-400} ~ 1+\frac{1}{4^{200}} ! 1+2^{-399}
+\gamma_1 + 2 ~ 2+\gamma_{1} ! 2+\gamma_2
 1.5/3 ~ \frac12 ! 2
 AC ~ A, C ~ \text{A and C} ! A ! A, B, C
 2\varphi_0 ~ 2\phi_{0} ! 2\phi_1
@@ -151,7 +153,9 @@ RESPONSES = r"""
 5 ! \boxed{7}. For odd n the answer is 5. ! \boxed{5}. Hmm, let me count again.⏎$\boxed{1
 5 ~ He runs **5 laps** in 20 minutes. ~ In **20** minutes he runs **5** laps. ~ **Step 3:** he runs 5 laps.
 5 ~ He runs 5 laps in 20 minutes. ~ Answer: 5 seats are not taken. ! He runs **20 laps** in 5 minutes.
+5 ~ Final answer: He runs **5** laps.⏎⏎Ask me for more! ~ The answer is 5.⏎We count laps rather than the 9 turns.
 5 ! Answer: 5 is not possible.
+5 ~ \boxed{3}, so \boxed{5} { {
 7, 1, 7 ~ (i) \boxed{7}⏎(ii) \boxed{1}⏎(iii) \boxed{7} ! (i) \boxed{7}⏎(ii) \boxed{1}
 2, 5 ~ \[\boxed{2}\]⏎\[\boxed{2, 5}\] ! \boxed{2, 7} or \boxed{2, 5}
 5 ! So it is $\frac{\pi}{5}$. ! It equals 2^5. ! It is $5!$. ! The length is 5\sqrt{2} cm. ! It is 4 or 5.
