@@ -17,6 +17,7 @@ from r2t_lmeval.engines.settings import BUDGET_NAMES, budget_in, is_greedy
 from r2t_lmeval.errors import R2TError, check_count
 from r2t_lmeval.harness import patches  # noqa: F401  (With stock `hf`, this is what shortens our errors.)
 from r2t_lmeval.harness.answers import BENCHMARK_FIELD, Generation, Response, describe_generation, final_answer
+from r2t_lmeval.method.spec import MethodSpec
 from r2t_lmeval.scoring.benchmarks import get_benchmark
 from r2t_lmeval.scoring.custom import CustomSettings
 from r2t_lmeval.scoring.equivalence import group_votes, majority_score
@@ -197,7 +198,7 @@ def _code_digest() -> str:
 
 def _check_metadata_keys(keys: Iterable[str]) -> None:
     """Refuse what looks like one of our keys misspelt. Others must pass, since the model's arguments are among them."""
-    for key in set(keys).difference(METADATA_KEYS):
+    for key in set(keys).difference(METADATA_KEYS, MethodSpec.model_fields):
         is_ours = any(word in key.lower() for word in ("repeats", "problems", "column", "tolerance", "answer"))
         if meant := difflib.get_close_matches(key.lower(), METADATA_KEYS, n=1, cutoff=0 if is_ours else 0.82):
             raise R2TError(f"Unknown --metadata key {key!r}. Did you mean {meant[0]!r}?")

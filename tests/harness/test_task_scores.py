@@ -170,7 +170,9 @@ def test_a_misspelt_setting_is_refused(key, meant):
 
 
 def test_the_models_arguments_are_not_taken_for_settings():
-    arguments = dict.fromkeys(("revision", "seed", "probe", "peft_config", "pretrained", "hf_config"), "x")
+    arguments = dict.fromkeys(
+        ("revision", "seed", "probe", "peft_config", "pretrained", "hf_config", "answer_text"), "x"
+    )
     assert len(load(**arguments).eval_docs) == 40
 
 
