@@ -3,6 +3,7 @@
 import base64
 import json
 import shutil
+from unittest import mock
 
 import pytest
 import vllm_support as support
@@ -10,8 +11,10 @@ import vllm_support as support
 # isort: split
 import tiny
 import transformers
+from lm_eval.models.vllm_causallms import VLLM
 
 from r2t_lmeval import R2TError
+from r2t_lmeval.harness import vllm_model
 from r2t_lmeval.harness.model import load_tokenizer
 from r2t_lmeval.harness.vllm_arguments import check_vllm_arguments
 
@@ -107,3 +110,34 @@ def test_a_mistral_tokenizer_keeps_its_template_although_vllm_brings_mistral_com
     assert type(transformers.AutoTokenizer.from_pretrained(tmp_path)).__name__ == "MistralCommonBackend"
     assert load_tokenizer(str(tmp_path)).chat_template == tiny.HYBRID_TEMPLATE
     assert tiny.load(str(tmp_path)).tokenizer.chat_template == tiny.HYBRID_TEMPLATE
+
+
+@pytest.mark.parametrize(
+    ("name", "context", "first", "raised"),
+    [
+        ("Qwen3-4B-Thinking-2507", 262144, 36864, 87016),
+        ("gemma-4-31B-it", 262144, 36864, 87016),
+        ("gemma-4-E4B-it", 131072, 36864, 87016),
+        ("phi-4", 16384, 16384, None),
+    ],
+)
+def test_the_real_models_get_room_for_their_budget_within_their_context(shared, tmp_path, name, context, first, raised):
+    shutil.copy(shared / "models" / name / "config.json", tmp_path)
+    (tmp_path / "model.safetensors").touch()
+    checked = check(tmp_path)
+    assert checked.context_length == context
+    lengths = []
+
+    def engine(max_model_len, **_):
+        lengths.append(max_model_len)
+        return mock.Mock(**{"llm_engine.model_config.max_model_len": max_model_len})
+
+    def start(model, _name, **arguments):
+        model.model_args, model.model = arguments, engine(**arguments)
+
+    with mock.patch.object(VLLM, "__init__", start), mock.patch.object(vllm_model, "LLM", engine):
+        model = vllm_model._StockVLLM(checked.pretrained, checked.context_length, **checked.stock)
+        for budget in (32768, 81920, 32768):
+            model.engine_for(min(1000 + budget, model.max_length))
+        model.close()
+    assert lengths == ([first, raised] if raised else [first])

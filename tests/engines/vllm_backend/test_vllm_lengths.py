@@ -11,12 +11,10 @@ import vllm_support as support
 # isort: split
 import tiny
 from lm_eval.api.instance import Instance
-from lm_eval.models.vllm_causallms import VLLM
 
 from r2t_lmeval import R2TError, legacy
 from r2t_lmeval.engines.cache import Store
 from r2t_lmeval.harness import vllm_model
-from r2t_lmeval.harness.vllm_arguments import check_vllm_arguments
 
 # 12 greedy tokens of thought for each of two demo prompts: with no max_model_len, and with 512.
 RELEASED_CACHE = Path(__file__).with_name("93431fd_rank0.db")
@@ -52,6 +50,13 @@ def test_what_the_last_release_cached_is_found_and_continued(model, hf, tmp_path
     model.use_store(Store())
 
 
+def test_a_log_likelihood_is_not_cut_to_the_room_that_vllm_began_with(model, hf):
+    text = "1+" * (room_of(model) // 2 + 8)
+    assert len(model.tokenizer.encode(text)) > room_of(model)
+    requests = [Instance("loglikelihood", {}, (text, "20"), 0)]
+    assert model.loglikelihood(requests)[0][0] == pytest.approx(hf.loglikelihood(requests)[0][0], abs=1e-3)
+
+
 def test_a_job_that_needs_more_room_gets_it_or_is_refused_before_any_work(model, hf, caplog):
     instances = tiny.instances(tiny.demo_prompts(1), max_gen_toks=200)
     (request,) = model.compose(instances)
@@ -70,41 +75,3 @@ def test_a_job_that_needs_more_room_gets_it_or_is_refused_before_any_work(model,
     assert f"max_model_len={needed + 32} spares that" in caplog.text
     record = model.get_model_info()["r2t"]
     assert (record["budget_shrunk"], record["context_length"]) == (0, 4096)
-
-
-def test_a_log_likelihood_is_not_cut_to_the_room_that_vllm_began_with(model, hf):
-    text = "".join(tiny.demo_prompts(12))
-    assert len(model.tokenizer.encode(text)) > room_of(model)
-    requests = [Instance("loglikelihood", {}, (text, "20"), 0)]
-    assert model.loglikelihood(requests)[0][0] == pytest.approx(hf.loglikelihood(requests)[0][0], abs=1e-3)
-
-
-@pytest.mark.parametrize(
-    ("name", "context", "first", "raised"),
-    [
-        ("Qwen3-4B-Thinking-2507", 262144, 36864, 87016),
-        ("gemma-4-31B-it", 262144, 36864, 87016),
-        ("gemma-4-E4B-it", 131072, 36864, 87016),
-        ("phi-4", 16384, 16384, None),
-    ],
-)
-def test_the_real_models_get_room_for_their_budget_within_their_context(shared, tmp_path, name, context, first, raised):
-    shutil.copy(shared / "models" / name / "config.json", tmp_path)
-    (tmp_path / "model.safetensors").touch()
-    checked = check_vllm_arguments(tmp_path, {"rotation": None})
-    assert checked.context_length == context
-    lengths = []
-
-    def engine(max_model_len, **_):
-        lengths.append(max_model_len)
-        return mock.Mock(**{"llm_engine.model_config.max_model_len": max_model_len})
-
-    def start(model, _name, **arguments):
-        model.model_args, model.model = arguments, engine(**arguments)
-
-    with mock.patch.object(VLLM, "__init__", start), mock.patch.object(vllm_model, "LLM", engine):
-        model = vllm_model._StockVLLM(checked.pretrained, checked.context_length, **checked.stock)
-        for budget in (32768, 81920, 32768):
-            model.engine_for(min(1000 + budget, model.max_length))
-        model.close()
-    assert lengths == ([first, raised] if raised else [first])

@@ -163,7 +163,8 @@ def test_each_argument_of_the_method_gives_the_tokens_of_hf(models, tmp_path):
         {"primer": "empty"},
         {"primer": f"{tmp_path}/own.py:primer"},
     ]
-    instances = tiny.instances(PROMPTS[:1], max_gen_toks=12, **support.writing_only(models.hf, [*"abc", "</think>"]))
+    few_tokens = support.writing_only(models.hf, [*"abcdefgh", "</think>"])
+    instances = tiny.instances(PROMPTS[:1], max_gen_toks=12, **few_tokens)
     answers = []
     for treatment in treatments:
         configure(models, **{"enable_thinking": True} | treatment)
