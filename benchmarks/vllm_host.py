@@ -83,7 +83,7 @@ def microseconds_per_token(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(model=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("traces", type=Path, help="JSON Lines with a list of `traces` per problem")
     arguments = parser.parse_args()
     tokenizer = transformers.AutoTokenizer.from_pretrained(TOKENIZER)
