@@ -212,8 +212,7 @@ def fit(
     """
     # These load lm-eval, which takes seconds and which the other calls do without.
     from r2t_lmeval.harness.model import R2TLM
-    from r2t_lmeval.study.fitting import collect_traces, fit_rotation
-    from r2t_lmeval.study.task_loading import load_all
+    from r2t_lmeval.study.tasks import collect_traces, fit_rotation, load_all
 
     check_choice("mode", mode, MODES)
     check_choice("traces", traces, TRACES)

@@ -56,15 +56,19 @@ def _run(parsed: argparse.Namespace) -> int:
 
 
 def _fit(parsed: argparse.Namespace) -> None:
-    from r2t_lmeval.study.fit_command import fit_and_probe
+    from r2t_lmeval.study.commands import fit_and_probe
 
+    if parsed.mode == "reasoning" and parsed.reasoning_model not in (None, parsed.model):
+        raise R2TError(
+            "--reasoning-model supplies the traces for a base model: add --mode base. To prime the reasoning model "
+            "itself, give it alone as --model."
+        )
     steps = fit_and_probe(
-        parsed.model,
+        {"reasoning": parsed.reasoning_model or parsed.model, parsed.mode: parsed.model},
+        parsed.mode,
         _task_specs(parsed),
         parsed.output,
         RunOptions(**_run_flags(parsed)),
-        mode=parsed.mode,
-        reasoning_model=parsed.reasoning_model,
         traces=parsed.traces,
         problems_per_task=parsed.problems_per_task,
         cache_prefix=parsed.use_cache,
@@ -75,7 +79,7 @@ def _fit(parsed: argparse.Namespace) -> None:
 
 
 def _probe(parsed: argparse.Namespace) -> None:
-    from r2t_lmeval.study.probing import probe_file
+    from r2t_lmeval.study.commands import probe_file
 
     given = parsed.model_args or {}
     method = {name: given[name] for name in given if name in MethodSpec.treatment_fields() and name != "rotation"}
@@ -106,21 +110,17 @@ def _compare(parsed: argparse.Namespace) -> None:
 def _study(parsed: argparse.Namespace) -> None:
     from r2t_lmeval.study.recipe import load_recipe
 
-    recipe = load_recipe(parsed.recipe)
-    recipe = recipe.overridden(_run_flags(parsed), parsed.model, parsed.reasoning_model, parsed.repeats)
+    recipe = load_recipe(parsed.recipe, {name: value for name, value in vars(parsed).items() if value is not None})
 
-    from r2t_lmeval.study.cost import Cost
     from r2t_lmeval.study.plan import Plan
-    from r2t_lmeval.study.processes import is_first_process
-    from r2t_lmeval.study.runner import StudyRunner
+    from r2t_lmeval.study.run import Study, is_first_process
 
     plan = Plan(recipe, parsed.output)
-    cost = Cost(plan)
     if is_first_process():
-        print(cost.to_text(), file=sys.stdout if parsed.dry_run else sys.stderr)
+        print(plan.to_text(), file=sys.stdout if parsed.dry_run else sys.stderr)
     if not parsed.dry_run:
         with _only_warnings():
-            report = StudyRunner(plan, cost).run()
+            report = Study(plan).run()
         if report:
             print(report)
 
@@ -168,7 +168,7 @@ def _build_parser() -> argparse.ArgumentParser:
     fit.add_argument("--overwrite", action="store_true", help="replace a different file at --output")
     fit.add_argument("--problems_per_task", type=int, help=f"default {PROBLEMS_PER_TASK}, or all within --limit")
 
-    probe = add("probe", _probe, "See in a few tokens whether R2T or a control derails a model.")
+    probe = add("probe", _probe, "See in a few tokens whether R2T or a control disturbs a model.")
     probe.add_argument("--model", required=True, help="the checkpoint to prime")
     probe.add_argument("--rotation", required=True, help="a file from `r2t fit`")
     probe.add_argument("--mode", choices=MODES, help="default: the one that the rotation was fitted for")
@@ -191,15 +191,16 @@ def _build_parser() -> argparse.ArgumentParser:
     compare.add_argument("--json", action="store_true", help="print JSON")
 
     study = add("study", _study, "Run a recipe's baselines, fits, primed runs and controls, and report.")
-    study.add_argument("recipe", help="a YAML file, or qwen3-4b, phi-4, gemma-4-e4b, gemma-4-31b or smollm3-3b")
+    study.add_argument("recipe", help="a YAML file, or a shipped recipe: baselines, qwen3-4b, phi-4 and others")
     study.add_argument("--output", required=True, type=_path, help="the study's folder")
     study.add_argument("--model", help="in place of the recipe's checkpoints")
     study.add_argument("--reasoning-model", "--reasoning_model", help="in place of the recipe's reasoning checkpoint")
 
     demo = add("demo", _study, "Run a study of the small built-in model.")
     demo.add_argument("--output", default=Path("r2t-demo"), type=_path, help="the study's folder (default: r2t-demo)")
-    demo.set_defaults(recipe="demo", model=None, reasoning_model=None)
+    demo.set_defaults(recipe="demo")
     for subparser in (study, demo):
+        subparser.add_argument("--modes", nargs="+", action=SplitArgs, help="base, reasoning or both, as A,B")
         subparser.add_argument("--repeats", type=int, help="samples per problem, for every task")
         subparser.add_argument("--dry-run", action="store_true", help="check everything and print the plan")
         _add_run_flags(subparser)

@@ -8,4 +8,9 @@ tasks:
   - problems: problems/digits.jsonl
 repeats: 4
 gen_kwargs: {max_gen_toks: 128}
-controls: [random, empty]
+controls:
+  - random
+  - empty
+  - {name: nothinking, rotation: none, think_text: "I have finished thinking.", modes: [reasoning]}
+  - {rotation: none, think_budget: 16, modes: [reasoning]}
+  - {name: wait, rotation: none, waits: 1, modes: [reasoning]}

@@ -1,109 +1,157 @@
-"""One checkpoint in memory at a time, loaded only when another is asked for."""
+"""Each mode's checkpoint: what can be checked without its weights, and one of them in memory at a time."""
 
 import filecmp
+import gc
 import logging
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import Any
 
+import torch
+from transformers import PreTrainedConfig
 from transformers.utils import cached_file
 
 from r2t_lmeval.engines.cache import Store
-from r2t_lmeval.engines.delimiters import Delimiters
+from r2t_lmeval.engines.devices import warn_of_unusable_gpu
 from r2t_lmeval.engines.protocol import Listener
-from r2t_lmeval.errors import R2TError
+from r2t_lmeval.errors import R2TError, check_count
+from r2t_lmeval.harness.arguments import engine_options, location, read_config
+from r2t_lmeval.harness.model import R2TLM
 from r2t_lmeval.harness.primed_lm import PrimedLM
-from r2t_lmeval.harness.prompts import check_task
-from r2t_lmeval.method.primer import Method, RotationLike
+from r2t_lmeval.harness.prompts import check_task, questions_of
+from r2t_lmeval.method.primer import Method, Priming, RotationLike
 from r2t_lmeval.method.prompt import SAMPLE_QUESTION, Chat, load_tokenizer, takes_images
-from r2t_lmeval.method.rotation import Rotation
 from r2t_lmeval.method.spec import MethodSpec, Mode
-from r2t_lmeval.study.backends import open_checkpoint
 from r2t_lmeval.study.options import RunOptions
-from r2t_lmeval.study.task_loading import LoadedTask
+from r2t_lmeval.study.tasks import LoadedTask, grading_metric
 
 logger = logging.getLogger(__name__)
 
 
+class Checkpoint:
+    """One whose arguments have been checked, and whose weights have not been read. vLLM is imported only if chosen."""
+
+    def __init__(self, name: str, options: RunOptions, shared: MethodSpec) -> None:
+        self.name, self._is_vllm = name, options.backend == "vllm"
+        self._arguments = arguments = options.model_args | options.hardware | {"rotation": None}
+        self.config, self._location = self._check_arguments()
+        self.width = self.config.get_text_config().hidden_size
+        tokenizer = load_tokenizer(arguments.get("tokenizer", name), **self._location)
+        self.chat = Chat(tokenizer, template_args=arguments.get("chat_template_args"))
+        self.delimiters = self.chat.family.overridden(shared.think_open, shared.think_close)
+
+    def load(self, resources: ExitStack) -> PrimedLM:
+        """The unprimed model. Closing `resources` frees its memory and its processes."""
+        if self._is_vllm:
+            from r2t_lmeval.harness.vllm_model import VLLMR2T
+
+            return resources.enter_context(closing(VLLMR2T(self.name, **self._arguments)))
+        resources.callback(_free_memory)
+        return R2TLM(self.name, **self._arguments)
+
+    def has_weights_of(self, other: "Checkpoint") -> bool:
+        """Under one name or two. Comparing files stops at their first difference."""
+        ours, theirs = self._weight_files(), other._weight_files()
+        if self.name == other.name or not ours or len(ours) != len(theirs):
+            return self.name == other.name
+        return all(a.samefile(b) or filecmp.cmp(a, b, shallow=False) for a, b in zip(ours, theirs, strict=True))
+
+    def _check_arguments(self) -> tuple[PreTrainedConfig, dict[str, Any]]:
+        """Return its config, and the arguments with which transformers finds its files."""
+        if self._is_vllm:
+            from r2t_lmeval.harness.vllm_arguments import check_vllm_arguments
+
+            checked = check_vllm_arguments(self.name, self._arguments)
+            return checked.config, checked.location
+        config = read_config(self.name, self._arguments)
+        engine_options(self._arguments)
+        warn_of_unusable_gpu()
+        return config, location(self._arguments)
+
+    def _weight_files(self) -> list[Path]:
+        """Those that are on this machine."""
+        config = cached_file(self.name, "config.json", **self._location)
+        return sorted(Path(config).parent.glob("*.safetensors")) if config else []
+
+
 class Checkpoints:
     def __init__(self, models: Mapping[Mode, str], options: RunOptions, cache_prefix: Path) -> None:
-        """`models` names each mode's checkpoint. All that can be is checked at once, without their weights."""
-        self.models = models
-        self.observer: Listener | None = None  # Of what they generate.
+        """`models` names each mode's checkpoint."""
+        self._shared = {key: value for key, value in options.model_args.items() if key in MethodSpec.shared_fields()}
+        by_name = {name: Checkpoint(name, options, MethodSpec.parse(self._shared)) for name in set(models.values())}
+        self.of = {mode: by_name[name] for mode, name in models.items()}
+        self.observer: Listener | None = None  # Of what they read and generate.
         self._options = options
         self._cache_prefix = cache_prefix
         self._loaded: dict[str, PrimedLM] = {}
         self._resources = ExitStack()  # Of the one that is loaded.
-        self._checkpoints = {name: open_checkpoint(name, options) for name in dict.fromkeys(models.values())}
-        self._widths = {name: each.config.get_text_config().hidden_size for name, each in self._checkpoints.items()}
-        if len(set(self._widths.values())) > 1:
-            raise R2TError(f"The two checkpoints differ in width: {self._widths}. Use two variants of one model.")
-        arguments = options.model_args
-        self._chats = {
-            name: Chat(
-                load_tokenizer(arguments.get("tokenizer", name), **checkpoint.location),
-                template_args=arguments.get("chat_template_args"),
-            )
-            for name, checkpoint in self._checkpoints.items()
-        }
-        if "base" in models:
-            self._check_has_base_mode()
-
-    def check_can_run(self, tasks: Sequence[LoadedTask]) -> None:
-        for name, checkpoint in self._checkpoints.items():
-            has_vision = takes_images(checkpoint.config)
-            for each in tasks:
-                check_task(each.spec.label, each.task, model=name, takes_images=has_vision)
-
-    def check_width(self, mode: Mode, rotation: Rotation) -> None:
-        name = self.models[mode]
-        if rotation.width != self._widths[name]:
+        widths = {name: each.width for name, each in by_name.items()}
+        if len(set(widths.values())) > 1:
+            raise R2TError(f"The two checkpoints differ in width: {widths}. Use two variants of one model.")
+        if (base := self.of.get("base")) and base.chat.always_thinks(base.delimiters):
             raise R2TError(
-                f"The rotation has width {rotation.width}, but {name} has width {self._widths[name]}. "
+                f"{base.name} cannot turn thinking off, so it has no Base mode. Give its non-thinking variant as the "
+                "model, and this one as the reasoning model, or run Reasoning mode alone."
+            )
+
+    def check_can_run(self, mode: Mode, tasks: Sequence[LoadedTask], method: Method | None = None) -> None:
+        """Raise what the mode's model would raise once it was loaded, and given these tasks under `method`."""
+        checkpoint, method = self.of[mode], method or self.method(mode)
+        name, width, rotation = checkpoint.name, checkpoint.width, method.rotation
+        if rotation and rotation.width != width:
+            raise R2TError(
+                f"The rotation has width {rotation.width}, but {name} has width {width}. "
                 f"Fit one for this model: r2t fit --model {name} ..."
             )
+        check_count("drop_outliers", method.spec.drop_outliers, 0, width - 1)
+        if checkpoint.delimiters.close_marker in method.spec.wait_text:
+            raise R2TError("wait_text replaces the closing delimiter, so it cannot hold it. Give other text.")
+        priming = Priming(method)
+        for each in tasks:
+            if each.options.system_instruction:
+                checkpoint.chat.check_keeps_system_message()
+            has_vision = takes_images(checkpoint.config)
+            check_task(each.spec.label, each.task, model=name, takes_images=has_vision, spec=method.spec)
+            priming.prepare(questions_of(each.task) if rotation else [])
 
-    def check_modes_differ(self) -> None:
-        """Refuse to run one prompt on one checkpoint as both Base and Reasoning."""
-        base, reasoning = self.models["base"], self.models["reasoning"]
-        instruction = self._options.system_instruction
-        messages = [{"role": "system", "content": instruction}] if instruction else []
-        messages.append({"role": "user", "content": SAMPLE_QUESTION})
-        base_prompt = self._chats[base].render(messages, thinking=False)
-        if base_prompt == self._chats[reasoning].render(messages, thinking=True) and self._has_one_checkpoint():
-            raise R2TError(
-                f"{base} gets the same prompt with thinking on and off, so Base and Reasoning would be one run. Name "
-                "a variant that thinks as `reasoning_model` and one that does not as `model`. If this one always "
-                "thinks, add `modes: [reasoning]`. A system instruction must not set the mode itself."
-            )
-
-    def warn_if_it_may_not_think(self) -> None:
+    def check_can_fit(self, tasks: Sequence[LoadedTask]) -> None:
         """A fit needs traces, and fails if it gets none. Some models write them with no sign in their template."""
-        name, delimiters = self.models["reasoning"], self.delimiters("reasoning")
-        if not self._chats[name].can_think(delimiters):
+        reasoning = self.of["reasoning"]
+        if not reasoning.chat.can_think(reasoning.delimiters):
             logger.warning(
                 "The chat template of %s has no thinking mode. Unless the model writes %s unasked, no trace will be "
                 "kept: stop now, and name a variant that thinks as the reasoning model.",
-                name,
-                delimiters.close_marker,
+                reasoning.name,
+                reasoning.delimiters.close_marker,
+            )
+        for mode in self.of:
+            self.check_can_run(mode, tasks)
+        for each in tasks:
+            grading_metric(each)
+
+    def check_modes_differ(self) -> None:
+        """Refuse to run one prompt on one checkpoint as both Base and Reasoning."""
+        base, reasoning, instruction = self.of["base"], self.of["reasoning"], self._options.system_instruction
+        messages = [{"role": "system", "content": instruction}] if instruction else []
+        messages.append({"role": "user", "content": SAMPLE_QUESTION})
+        has_one_prompt = base.chat.render(messages, thinking=False) == reasoning.chat.render(messages, thinking=True)
+        if has_one_prompt and base.has_weights_of(reasoning):
+            raise R2TError(
+                f"{base.name} gets the same prompt with thinking on and off, so Base and Reasoning would be one run. "
+                "Name a variant that thinks as `reasoning_model` and one that does not as `model`. If this one always "
+                "thinks, add `modes: [reasoning]`. A system instruction must not set the mode itself."
             )
 
-    def delimiters(self, mode: Mode) -> Delimiters:
-        """Those of an unprimed run."""
-        spec = self.method(mode).spec
-        return self._chats[self.models[mode]].family.overridden(spec.think_open, spec.think_close)
-
     def method(self, mode: Mode, rotation: RotationLike = None, **chosen: object) -> Method:
-        arguments = self._options.model_args
-        shared = {name: arguments[name] for name in MethodSpec.shared_fields() if name in arguments}
-        return Method.load(rotation, **shared | chosen, enable_thinking=mode == "reasoning")
+        return Method.load(rotation, **self._shared | chosen, enable_thinking=mode == "reasoning")
 
     def get(self, mode: Mode, method: Method | None = None) -> PrimedLM:
         """The model for `mode`, unprimed unless `method` primes it. Do not keep it: the next may replace it."""
-        name = self.models[mode]
+        name = self.of[mode].name
         if name not in self._loaded:
             self.close()
-            self._loaded[name] = self._resources.enter_context(self._checkpoints[name].load())
+            self._loaded[name] = self.of[mode].load(self._resources)
             self._loaded[name].use_store(Store.for_rank(self._cache_prefix, self._loaded[name].rank))
         model = self._loaded[name]
         model.pipeline.observer = self.observer
@@ -111,29 +159,12 @@ class Checkpoints:
         return model
 
     def close(self) -> None:
-        """Free the memory and the processes of the checkpoint that is loaded."""
         self._loaded.clear()
         self._resources.close()
 
-    def _check_has_base_mode(self) -> None:
-        name = self.models["base"]
-        if self._chats[name].always_thinks(self.delimiters("base")):
-            raise R2TError(
-                f"{name} cannot turn thinking off, so it has no Base mode. Give its non-thinking variant as the model, "
-                "and this one as the reasoning model, or run Reasoning mode alone."
-            )
 
-    def _has_one_checkpoint(self) -> bool:
-        """Under one name or two. Comparing files stops at their first difference."""
-        if self.models["base"] == self.models["reasoning"]:
-            return True
-        base, reasoning = self._weight_files(self.models["base"]), self._weight_files(self.models["reasoning"])
-        if not base or len(base) != len(reasoning):
-            return False
-        pairs = zip(base, reasoning, strict=True)
-        return all(one.samefile(other) or filecmp.cmp(one, other, shallow=False) for one, other in pairs)
-
-    def _weight_files(self, name: str) -> list[Path]:
-        """Those that are on this machine."""
-        config = cached_file(name, "config.json", **self._checkpoints[name].location)
-        return sorted(Path(config).parent.glob("*.safetensors")) if config else []
+def _free_memory() -> None:
+    if torch.cuda.is_available():
+        torch.compiler.reset()
+    gc.collect()
+    torch.cuda.empty_cache()

@@ -1,21 +1,27 @@
-"""A recipe, checked as far as it can be without any weights, and laid out as cells."""
+"""A recipe laid out as cells: checked as far as it can be without any weights, with what it should cost."""
 
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from r2t_lmeval.analysis.manifest import Cell, Manifest, condition_name
+from r2t_lmeval.analysis.manifest import BASELINE, Cell, Manifest, condition_name
+from r2t_lmeval.analysis.runs import load_run
+from r2t_lmeval.analysis.statistics import detectable_effects
+from r2t_lmeval.engines.devices import default_device, describe_device
+from r2t_lmeval.engines.settings import budget_in
 from r2t_lmeval.errors import R2TError
-from r2t_lmeval.method.primer import load_function
+from r2t_lmeval.harness import patches
+from r2t_lmeval.harness.task import R2TTask
+from r2t_lmeval.method.primer import Method
+from r2t_lmeval.method.probe import ProbeResult
 from r2t_lmeval.method.rotation import MIN_ROWS, Rotation
-from r2t_lmeval.method.rotation_file import Source
 from r2t_lmeval.method.spec import MethodSpec, Mode
 from r2t_lmeval.study.checkpoints import Checkpoints
-from r2t_lmeval.study.conditions import UNPRIMED, Condition
-from r2t_lmeval.study.fitting import grading_metric
-from r2t_lmeval.study.probing import check_enough_rows, mode_of
-from r2t_lmeval.study.recipe import Recipe
-from r2t_lmeval.study.task_loading import LoadedTask, load_all
+from r2t_lmeval.study.options import BACKENDS
+from r2t_lmeval.study.recipe import FITTED, NONE, UNTREATED, Condition, Recipe
+from r2t_lmeval.study.tasks import LoadedTask, load_all
+
+ASSUMED_TOKENS = {"base": 1000, "reasoning": 8000}
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,33 +31,17 @@ class PlannedCell:
     condition: Condition
 
     @property
-    def label(self) -> str:
-        return self.loaded.spec.label
-
-    @property
     def title(self) -> str:
-        return f"{self.label}, {condition_name(self.mode, self.condition.name)}"
+        return f"{self.loaded.spec.label}, {condition_name(self.mode, self.condition.name)}"
 
     @property
     def place(self) -> str:
         """Its folder, within `cells`."""
-        return f"{self.label}/{self.mode}-{self.condition.folder}"
+        return f"{self.loaded.spec.label}/{self.mode}-{self.condition.folder}"
 
     @property
     def answers(self) -> int:
         return self.loaded.problems * self.loaded.spec.repeats
-
-    def entry(self, **state: str | None) -> Cell:
-        """Its entry in the manifest, which is pending unless `state` says otherwise."""
-        condition = self.condition
-        return Cell(
-            task=self.label,
-            lm_eval_task=self.loaded.spec.task,
-            mode=self.mode,
-            condition=condition.name,
-            arguments=condition.arguments,
-            control=condition.control,
-        ).model_copy(update=state)
 
 
 class Plan:
@@ -59,88 +49,128 @@ class Plan:
         """Check the models, the data, the rotations and the executor. Nothing is written or generated."""
         if folder.exists() and not folder.is_dir():
             raise R2TError(f"{folder} is a file. Give --output a folder.")
-        self.recipe = recipe
-        self.folder = folder.absolute()
-        self.earlier = _earlier_manifest(self.folder)
-        self.rotations: dict[str, Rotation] = {}  # The files that the recipe names.
-        self.reused = self._find_reused()
-        self.fitted_modes = [mode for mode in recipe.modes if mode not in self.reused]
-        self.conditions = {mode: self._conditions_of(mode) for mode in recipe.modes}
-        self.checkpoints = self._check_models()
+        self.recipe, self.folder = recipe, folder.absolute()
+        self.earlier: Manifest | None = None
+        with suppress(R2TError):  # The folder is new, or its manifest is damaged.
+            self.earlier = Manifest.load(self.folder)
+        self._measured = self._measure_earlier_run()
 
-        scored = [spec for spec in recipe.tasks if spec.evaluate]
-        self.tasks = {
-            mode: load_all([recipe.spec_for(mode, spec) for spec in scored], recipe.options_for(mode), groups=False)
-            for mode in recipe.modes
+        fits = FITTED in recipe.rotations.values()
+        models = {
+            mode: name for mode, name in recipe.models.items() if mode in recipe.modes or (fits and mode != "base")
         }
-        fitted = [recipe.spec_for("reasoning", spec) for spec in recipe.tasks if spec.fit and self.fitted_modes]
-        self.fit_tasks = self._in_earlier_order(load_all(fitted, recipe.options_for("reasoning"), groups=False))
-        self._check_tasks()
-        self._check_conditions()
-        self.cells = [
-            PlannedCell(loaded, mode, condition)
-            for mode in recipe.modes
-            for loaded in self.tasks[mode]
-            for condition in self.conditions[mode]
-        ]
-
-    def rotation_file(self, mode: Mode, condition: Condition) -> str | None:
-        """The file that a primed condition takes its rotation from, unless the study fits it."""
-        return condition.arguments.get("rotation", self.reused.get(mode))
-
-    def check_rotation(self, mode: Mode, condition: Condition, rotation: Rotation) -> None:
-        self.checkpoints.check_width(mode, rotation)
-        method = self.checkpoints.method(mode, **condition.arguments | {"rotation": rotation})
-        check_enough_rows(method, self.tasks[mode])
+        self.checkpoints = Checkpoints(models, recipe.options, self.folder / "cache")
+        if len(models) > 1:
+            self.checkpoints.check_modes_differ()
+        self.fit_tasks = self._load_fit_tasks() if fits else []
+        self.cells = [cell for mode in recipe.modes for cell in self._cells_of(mode)]
 
     def manifest(self) -> Manifest:
         """With every cell pending."""
         recipe = self.recipe
+        hold_outs = [cell.condition.method.get("hold_out") for cell in self.cells]
         return Manifest(
             name=recipe.name,
-            note=recipe.note,
+            note=recipe.file.note,
             models={mode: recipe.models[mode] for mode in recipe.modes},
-            hold_out=MethodSpec(**recipe.conditions[1].arguments).hold_out,
-            reused_rotations=self.reused,
-            cells=[cell.entry() for cell in self.cells],
+            hold_out=next(filter(None, hold_outs), MethodSpec().hold_out),
+            reused_rotations={mode: file for mode, file in recipe.rotations.items() if file not in (NONE, FITTED)},
+            probes={mode: kept for mode in recipe.modes if (kept := self._released_probes(mode))},
+            cells=[self.entry(cell) for cell in self.cells],
             paper=recipe.paper,
         )
 
-    def _modes_served_by(self, file: str) -> list[Mode]:
-        """The study's modes in which a rotation file can be used."""
-        if file not in self.rotations:
-            self.rotations[file] = Rotation.load(file)
-        fitted_for = mode_of(self.rotations[file])
-        modes = [mode for mode in self.recipe.modes if fitted_for in (mode, None)]
-        if not modes:
-            raise R2TError(f"{file} was fitted for {fitted_for} mode, which is not among the recipe's `modes`.")
-        return modes
+    def entry(self, cell: PlannedCell, **state: str | None) -> Cell:
+        """Its entry in the manifest, which is pending unless `state` says otherwise."""
+        condition, spec = cell.condition, cell.loaded.spec
+        has_own_rotation = condition.rotation == NONE or condition.rotation != self.recipe.rotations[cell.mode]
+        rotation = {"rotation": condition.rotation} if has_own_rotation and condition is not UNTREATED else {}
+        return Cell(
+            task=spec.label,
+            lm_eval_task=spec.task,
+            mode=cell.mode,
+            condition=condition.key,
+            arguments=rotation | condition.method | condition.options,
+            control=condition.control,
+        ).model_copy(update=state)
 
-    def _find_reused(self) -> dict[Mode, str]:
-        asked = self.recipe.rotation or {}
-        if isinstance(asked, str):
-            return dict.fromkeys(self._modes_served_by(asked), asked)
-        reused = {mode: file for mode, file in asked.items() if mode in self.recipe.modes}
-        for mode, file in reused.items():
-            if mode not in self._modes_served_by(file):
-                raise R2TError(f"{file} was not fitted for {mode} mode. Fit one with `r2t fit --mode {mode}`.")
-        return reused
+    def length(self, mode: Mode, loaded: LoadedTask) -> tuple[float, str]:
+        """The tokens to expect in one answer, and where that figure comes from."""
+        label, task = loaded.spec.label, loaded.task
+        tokens, source = ASSUMED_TOKENS[mode] * 1.0, "assumed"
+        if (label, mode) in self._measured:
+            tokens, source = self._measured[label, mode], "as measured in this folder"
+        elif in_paper := self.recipe.paper.get(label, {}).get(mode, {}).get("tokens"):
+            tokens, source = in_paper, "as in the paper"
+        budget = budget_in(patches.cli_gen_kwargs(task))
+        if budget is None and (mode == "base" or isinstance(task, R2TTask)):  # A stock task's does not bound a trace.
+            budget = budget_in(task.config.generation_kwargs)
+        is_capped = isinstance(budget, int | float) and budget < tokens
+        return (budget, "assumed: the whole budget") if is_capped else (tokens, source)
 
-    def _conditions_of(self, mode: Mode) -> list[Condition]:
-        """A condition with a rotation of its own runs in the mode that it was fitted for."""
-        return [
-            condition
-            for condition in self.recipe.conditions
-            if "rotation" not in condition.arguments or mode in self._modes_served_by(condition.arguments["rotation"])
-        ]
+    def problems_tried(self, loaded: LoadedTask) -> int:
+        """For the fit."""
+        return min(loaded.problems, self.recipe.file.problems_per_task)
 
-    def _in_earlier_order(self, tasks: list[LoadedTask]) -> list[LoadedTask]:
-        """That of the folder's last fit. Another order would round otherwise, and so change every primer."""
-        if self.earlier is None:
-            return tasks
-        sources: list[Source] = []
-        for mode, file in self.earlier.rotations.items():
-            if mode not in self.earlier.reused_rotations:
+    def fit_tokens(self, tasks: list[LoadedTask]) -> float:
+        return sum(self.problems_tried(each) * self.length("reasoning", each)[0] for each in tasks)
+
+    def to_text(self) -> str:
+        recipe, options = self.recipe, self.recipe.options
+        device = describe_device(options.device or default_device())
+        lines = [f"Study {recipe.name}, with {BACKENDS[options.backend]} on {device}, into {self.folder}"]
+        if self.fit_tasks:
+            tried = ", ".join(f"{self.problems_tried(each)} of {each.spec.label}" for each in self.fit_tasks)
+            lines.append(f"  fit: on the traces of {recipe.models['reasoning']}, trying {tried}")
+        for mode in recipe.modes:
+            lines += self._mode_lines(mode)
+        # A fit's traces are the first samples of the Reasoning baselines, where the study has those.
+        fit_only = [each for each in self.fit_tasks if not each.spec.evaluate or "reasoning" not in recipe.modes]
+        tokens = sum(cell.answers * self.length(cell.mode, cell.loaded)[0] for cell in self.cells)
+        rounded = float(f"{tokens + self.fit_tokens(fit_only):.2g}")
+        about = f"{rounded / 1e6:g} million" if rounded >= 1e6 else f"{rounded:,.0f}"
+        total = f"  {len(self.cells)} cells, {sum(cell.answers for cell in self.cells):,} answers, about {about} tokens"
+        lines.append(total + (", of which those in the cache are not generated again" if self._measured else ""))
+        return "\n".join(lines)
+
+    def _mode_lines(self, mode: Mode) -> list[str]:
+        recipe, sizes = self.recipe, {}
+        settings = ", ".join(f"{name}={value!r}" for name, value in recipe.options_for(mode).gen_kwargs.items())
+        lines = [f"  {mode}: {recipe.models[mode]}" + (f", with {settings}" if settings else "")]
+        if recipe.rotations[mode] != FITTED:
+            lines.append(f"    rotation: {recipe.rotations[mode]}")
+        lines.append(f"    conditions: {'; '.join(condition.name for condition in recipe.conditions[mode])}")
+        for each in (cell.loaded for cell in self.cells if cell.mode == mode and cell.condition is UNTREATED):
+            sizes[each.spec.label] = each.problems, each.spec.repeats
+            tokens, source = self.length(mode, each)
+            size = f"{each.problems} problems x {each.spec.repeats}"
+            lines.append(f"    {each.spec.label}: {size}, of {tokens:,.0f} tokens ({source})")
+        return [*lines, f"    {detectable_effects(sizes, modes=len(recipe.modes)).to_text()}"]
+
+    def _cells_of(self, mode: Mode) -> list[PlannedCell]:
+        """Task by task. Conditions share their loaded tasks, unless they change the prompts or the settings."""
+        specs = [spec for spec in self.recipe.tasks_for(mode) if spec.evaluate]
+        usual, columns = load_all(specs, self.recipe.options_for(mode)), []
+        for condition in self.recipe.conditions[mode]:
+            tasks = load_all(specs, self.recipe.options_for(mode, condition)) if condition.options else usual
+            if condition.rotation == FITTED:
+                method = Method(MethodSpec(rotation=FITTED, **condition.method))
+                self._check_a_fit_could_serve(method.spec, tasks)
+            else:
+                method = self.checkpoints.method(mode, condition.rotation, **condition.method)
+            self.checkpoints.check_can_run(mode, tasks, method)
+            columns.append([PlannedCell(loaded, mode, condition) for loaded in tasks])
+        return [cell for row in zip(*columns, strict=True) for cell in row]
+
+    def _load_fit_tasks(self) -> list[LoadedTask]:
+        """In the order of the folder's last fit. Another would round otherwise, and so change every primer."""
+        specs = [spec for spec in self.recipe.tasks_for("reasoning") if spec.fit]
+        if not specs:
+            raise R2TError("Every task has `fit: false`. Add one to fit on, or name a fitted file as `rotation`.")
+        tasks, sources = load_all(specs, self.recipe.options), []
+        self.checkpoints.check_can_fit(tasks)
+        for mode, file in self.earlier.rotations.items() if self.earlier else ():
+            if self.earlier and mode not in self.earlier.reused_rotations:
                 with suppress(R2TError):
                     provenance = Rotation.load(self.folder / file).provenance
                     sources = provenance.sources if provenance else []
@@ -152,37 +182,6 @@ class Plan:
             return min(same_problems & same_label or same_problems or same_label, default=len(sources))
 
         return sorted(tasks, key=position)
-
-    def _check_models(self) -> Checkpoints:
-        recipe = self.recipe
-        models = {mode: recipe.models[mode] for mode in recipe.modes}
-        if self.fitted_modes:
-            models["reasoning"] = recipe.models["reasoning"]
-        checkpoints = Checkpoints(models, recipe.options, self.folder / "cache")
-        if len(models) > 1:
-            checkpoints.check_modes_differ()
-        if self.fitted_modes:
-            checkpoints.warn_if_it_may_not_think()
-        return checkpoints
-
-    def _check_tasks(self) -> None:
-        self.checkpoints.check_can_run([*self.fit_tasks, *self.tasks[self.recipe.modes[0]]])
-        if self.fitted_modes and not self.fit_tasks:
-            raise R2TError("Every task has `fit: false`. Add one to fit on, or name a fitted file as `rotation`.")
-        for each in self.fit_tasks:
-            grading_metric(each)
-
-    def _check_conditions(self) -> None:
-        for mode, conditions in self.conditions.items():
-            for condition in conditions:
-                if condition is UNPRIMED:
-                    continue
-                spec = MethodSpec(**condition.arguments)
-                load_function(spec.primer)
-                if file := self.rotation_file(mode, condition):
-                    self.check_rotation(mode, condition, self.rotations[file])
-                else:
-                    self._check_a_fit_could_serve(spec, self.tasks[mode])
 
     def _check_a_fit_could_serve(self, spec: MethodSpec, tasks: list[LoadedTask]) -> None:
         fitted = {each.benchmark for each in self.fit_tasks}
@@ -200,10 +199,22 @@ class Plan:
                     f"leaves {len(usable)}. Add a task."
                 )
 
+    def _released_probes(self, mode: Mode) -> dict[str, ProbeResult]:
+        """What the probe found before it measured KL. The cache holds later findings, but not these."""
+        earlier = self.earlier.probes.get(mode, {}) if self.earlier else {}
+        names = [condition.key for condition in self.recipe.conditions[mode]]
+        return {name: result for name, result in earlier.items() if name in names and result.kl is None}
 
-def _earlier_manifest(folder: Path) -> Manifest | None:
-    """None if the folder is new, or its manifest is damaged."""
-    try:
-        return Manifest.load(folder)
-    except R2TError:
-        return None
+    def _measure_earlier_run(self) -> dict[tuple[str, Mode], float]:
+        """The mean length of each finished baseline's answers, by task and mode."""
+        if self.earlier is None:
+            return {}
+        measured = {}
+        for cell in self.earlier.cells:
+            is_same_model = self.earlier.models[cell.mode] == self.recipe.models[cell.mode]
+            if cell.condition == BASELINE and cell.folder and is_same_model:
+                with suppress(R2TError):  # A damaged cell tells nothing.
+                    record = load_run(self.folder / cell.folder / (cell.results or "")).record
+                    if record and (task := record.tasks.get(cell.lm_eval_task)) and task.tokens:
+                        measured[cell.task, cell.mode] = task.tokens
+        return measured

@@ -1,42 +1,34 @@
-import dataclasses
 import json
 from unittest import mock
 
 import numpy as np
 import pytest
 import tiny
-from studies import ONE_FILE, PROBLEMS, cells_of, generated_requests, no_report, output_of, run_study  # noqa: F401
+from studies import ONE_FILE, PROBLEMS, cells_of, no_report, output_of, probe_finds, run_study  # noqa: F401
 
 from r2t_lmeval import R2TError, Rotation
 from r2t_lmeval.analysis.manifest import Manifest
-from r2t_lmeval.harness import primed_lm
 from r2t_lmeval.study.recipe import load_recipe
 
 pytestmark = pytest.mark.usefixtures("quick_harness", "no_report")
 
 
 @pytest.fixture
-def probed(monkeypatch):
-    """The names that each real probe tried. It finds `mean` derailed, which the demo model is too robust for."""
-    calls, run_probe = [], primed_lm.run_probe
-
-    def spy(engine, composers, *arguments):
-        calls.append(list(composers))
-        findings = run_probe(engine, composers, *arguments)
-        return {name: dataclasses.replace(each, derailed=name == "mean") for name, each in findings.items()}
-
-    monkeypatch.setattr(primed_lm, "run_probe", spy)
-    return calls
+def probed():
+    """The specs that were really probed. `mean` is found derailed, which the demo model is too robust for."""
+    with probe_finds(lambda spec: {"derailed": spec.primer == "mean"}) as specs:
+        yield specs
 
 
 def conditions(tmp_path, **changes):
     (tmp_path / "r.yaml").write_text(json.dumps(ONE_FILE | changes))
-    return {each.name: each for each in load_recipe(str(tmp_path / "r.yaml")).conditions}
+    return {each.name: each for each in load_recipe(str(tmp_path / "r.yaml")).conditions["base"]}
 
 
 def test_sweeps_multiply_and_what_repeats_a_condition_is_dropped(tmp_path):
     entries = [{"scale": [0.5, 1], "layout": ["closed", "open"]}, {"name": "few", "max_pairs": [4, 8]}]
     entries += [{"primer": "random"}, {"primer": "mean"}, {"primer": "mean", "scale": 2}, {"primer": "f.py:mine"}]
+    (tmp_path / "f.py").write_text("def mine(e_in, rotation):\n    return e_in\n")
     found = conditions(
         tmp_path, conditions=entries, controls=["random"], solvers=["svd", "nearest"], hold_out="problem"
     )
@@ -45,7 +37,12 @@ def test_sweeps_multiply_and_what_repeats_a_condition_is_dropped(tmp_path):
         *["few (max_pairs=4)", "few (max_pairs=8)", "mean", "mean, scale=2", "mine"],
     ]
     assert [name for name, each in found.items() if each.control] == ["random", "mean"]
-    assert found["mine"].arguments == {"primer": f"{tmp_path}/f.py:mine", "solver": "svd", "hold_out": "problem"}
+    asked = {"primer": f"{tmp_path}/f.py:mine", "solver": "svd", "hold_out": "problem"}
+    assert asked.items() <= found["mine"].method.items()
+    assert [each.folder for each in found.values()] == [
+        *["baseline", "r2t-svd", "r2t-nearest", "control-random", "scale=0.5", "layout=open_scale=0.5", "layout=open"],
+        *["few_max_pairs=4_", "few_max_pairs=8_", "control-mean", "mean_scale=2", "mine"],
+    ]
 
 
 @pytest.mark.parametrize(
@@ -58,6 +55,16 @@ def test_sweeps_multiply_and_what_repeats_a_condition_is_dropped(tmp_path):
         ({"conditions": ["soft"]}, "key: value"),
         ({"conditions": [{"name": "Baseline", "scale": 2}]}, "a `name` of its own"),
         ({"conditions": [{"primer": ["a.py:f", "b.py:f"]}]}, "a `name` of its own"),
+        ({"drop_outliers": 4, "conditions": [{"name": "R2T", "scale": 2}]}, "a `name` of its own"),
+        ({"conditions": [{"rotation": "none", "think_text": False}]}, "Put it in quotes"),
+        ({"conditions": [{"rotation": None, "waits": 1}]}, "leaves a key blank"),
+        ({"conditions": [{"rotation": "none", "drop_outliers": 4}]}, "cannot go with `rotation: none`"),
+        ({"conditions": [{"gen_kwargs": "temperature=1"}]}, "must be a mapping"),
+        ({"conditions": [{"waits": 1, "modes": ["bass"]}]}, "Did you mean 'base'"),
+        ({"rotation": "none", "controls": ["mean"]}, "name a rotation"),
+        ({"answer_text": ["So", "Thus"]}, "must be text"),
+        ({"think_text": "Done."}, "Unknown key 'think_text'"),
+        ({"model": None}, "pass --model"),
         ({"conditions": [{"scale": list(range(99)), "max_pairs": list(range(2, 99))}]}, "the limit is"),
         ({"modes": ["bass"]}, "Did you mean 'base'"),
         ({"hold_out": "problems"}, "Did you mean 'problem'"),
@@ -66,6 +73,8 @@ def test_sweeps_multiply_and_what_repeats_a_condition_is_dropped(tmp_path):
     ],
 )
 def test_a_bad_condition_or_key_names_its_fault(tmp_path, changes, message):
+    for name in ("a.py", "b.py"):
+        (tmp_path / name).write_text("def f(e_in, rotation):\n    return e_in\n")
     with pytest.raises(R2TError, match=message):
         conditions(tmp_path, **changes)
 
@@ -87,15 +96,15 @@ def test_what_could_not_run_is_refused_before_anything_is_written(tmp_path, caps
 
 
 def test_a_condition_added_to_a_finished_study_is_the_only_one_probed_and_run(tmp_path, probed):
-    with generated_requests() as first:
+    with tiny.generated() as first:
         assert run_study(tmp_path) == 0
     before = cells_of(tmp_path)
-    with generated_requests() as second:
+    with tiny.generated() as second:
         assert run_study(tmp_path, conditions=[{"scale": [1, 2]}]) == 0
     after, manifest = cells_of(tmp_path), Manifest.load(tmp_path / "out")
 
     assert (len(first), len(second)) == (2 * PROBLEMS, PROBLEMS)
-    assert probed == [["R2T"], ["scale=2"]]
+    assert [spec.scale for spec in probed] == [1, 2]
     assert list(manifest.probes["base"]) == ["R2T", "scale=2"]
     assert {name: after[name] for name in before} == before
     assert manifest.reused_rotations == {"base": tiny.DEMO_ROTATIONS["base"]}
@@ -105,7 +114,7 @@ def test_a_condition_added_to_a_finished_study_is_the_only_one_probed_and_run(tm
 
 
 def test_a_derailed_condition_is_left_out_unless_it_is_asked_for(tmp_path, probed, capsys):
-    with generated_requests() as requests:
+    with tiny.generated() as requests:
         assert run_study(tmp_path, controls=["mean", "random"]) == 0
     assert [cell.status for cell in cells_of(tmp_path).values()] == ["finished", "finished", "derailed", "finished"]
     assert len(requests) == 3 * PROBLEMS
@@ -113,7 +122,7 @@ def test_a_derailed_condition_is_left_out_unless_it_is_asked_for(tmp_path, probe
     assert run_study(tmp_path, controls=["mean", "random"], run_derailed=True) == 0
     assert cells_of(tmp_path)["mean"].status == "finished"
     assert Manifest.load(tmp_path / "out").probes["base"]["mean"].derailed
-    assert len(probed) == 1
+    assert [spec.primer for spec in probed] == ["rotated", "mean", "random"]
 
 
 def test_one_file_is_enough_and_no_problem_is_primed_with_its_own_pair(tmp_path):
@@ -143,7 +152,7 @@ def test_editing_a_users_function_or_what_it_reads_never_serves_an_old_answer(tm
     lengths = []
     for count in (2, 2, 3):
         (tmp_path / "count").write_text(str(count))
-        with generated_requests() as requests:
+        with tiny.generated() as requests:
             assert run_study(tmp_path, conditions=[{"primer": "mine.py:twice"}], run_derailed=True) == 0
         lengths.append([len(each.context.primer.vectors) for each in requests[-PROBLEMS:]])
     assert lengths == [[2] * PROBLEMS, [], [3] * PROBLEMS]
@@ -154,7 +163,7 @@ def test_a_control_whose_context_is_the_baselines_is_not_generated(tmp_path, che
     tiny.random_rotation().save(tmp_path / "random.safetensors")
     changes = {"model": model, "rotation": "random.safetensors", "gen_kwargs": {"max_gen_toks": 4}}
     entries = [{"primer": "empty", "layout": ["closed", "open"]}]
-    with generated_requests() as requests:
+    with tiny.generated() as requests:
         assert run_study(tmp_path, conditions=entries, run_derailed=True, **changes) == 0
     statuses = {name: cell.status for name, cell in cells_of(tmp_path).items()}
     assert statuses == {"baseline": "finished", "R2T": "finished", "empty": "same", "empty, layout=open": "finished"}

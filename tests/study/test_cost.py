@@ -10,7 +10,7 @@ import tiny
 from studies import PROBLEMS, cells_of, no_report, output_of, run_study  # noqa: F401
 
 from r2t_lmeval.analysis.statistics import detectable_effects
-from r2t_lmeval.study.progress import Stage, StudyProgress
+from r2t_lmeval.study.run import StudyProgress
 
 pytestmark = pytest.mark.usefixtures("quick_harness")
 
@@ -44,7 +44,7 @@ def test_a_dry_run_takes_lengths_from_what_is_finished_and_a_run_shows_one_bar(t
 def test_a_finished_job_corrects_what_is_expected_of_its_kind():
     progress = StudyProgress(hidden=True)
     for key, kind in [("baseline", "sums"), ("R2T", "sums"), ("other", "digits")]:
-        progress.expect(key, Stage(2, kind), 100)
+        progress.expect(key, kind, 2, 100)
     with progress.running("baseline", "", processes=1):
         progress.advance(20)
         assert progress.tokens_left() == 580
@@ -92,7 +92,9 @@ def test_the_terminal_gets_the_plan_the_bar_and_the_conclusion_alone(tmp_path):
     assert done.stdout.count("Base+R2T\n---") == 1
     assert "In Base mode, R2T" in done.stdout
     lines = [line for line in done.stderr.splitlines() if line.strip()]
-    assert [line for line in lines if not re.match(r"Study recipe|  |\s*\d+%\||Loading weights", line)] == []
+    assert [
+        line for line in lines if not re.match(r"Study recipe|  |\s*\d+%\||Loading weights|Probing|\x1b", line)
+    ] == []
 
 
 def test_a_reader_that_has_gone_gets_no_traceback():

@@ -68,7 +68,7 @@ def test_only_the_traces_that_are_asked_for_are_kept(fit, tmp_path, traces, kept
     (tmp_path / "mine.csv").write_text("\n".join(["Problem;Answer", *lines]))
     rotation, printed = fit("--problems", tmp_path / "mine.csv", *(["--traces", traces] if traces != "correct" else []))
     assert [origin.problem for origin in rotation.provenance.origins] == [
-        Question("", rows[index]["problem"]).origin.problem for index in kept
+        Question.of("", rows[index]).origin.problem for index in kept
     ]
     assert f"mine: {len(kept)} of 6" in printed
     assert rotation.provenance.traces == traces
@@ -115,8 +115,11 @@ def test_a_stopped_fit_continues_and_a_finished_one_generates_nothing(fit, monke
 
     finish, finished = Progress.finish, []
 
-    def count(*arguments):
-        finished.append(finish(*arguments))
+    def count(progress, *arguments):
+        finish(progress, *arguments)
+        if progress.title == "Probing":
+            return
+        finished.append(arguments)
         if len(finished) == 12:
             raise KeyboardInterrupt
 

@@ -8,11 +8,11 @@ from unittest import mock
 
 import pytest
 import tiny
-from studies import PROBLEMS, cells_of, generated_requests, no_report, output_of, run_study  # noqa: F401
+from studies import PROBLEMS, cells_of, no_report, output_of, probe_finds, run_study  # noqa: F401
 
 from r2t_lmeval.analysis.manifest import Manifest
 from r2t_lmeval.cli import main
-from r2t_lmeval.study.cells import CellRun
+from r2t_lmeval.study.run import CellRun
 
 pytestmark = pytest.mark.usefixtures("quick_harness")
 without_report = pytest.mark.usefixtures("no_report")
@@ -94,7 +94,7 @@ def test_renaming_and_reordering_regenerate_nothing(tmp_path):
 
     def run(model):
         tasks = [{"problems": name} for name in names]
-        with generated_requests() as requests:
+        with tiny.generated() as requests:
             assert run_study(tmp_path, model=model, tasks=tasks, rotation=None, solvers=["svd", "nearest"]) == 0
         return len(requests)
 
@@ -120,7 +120,7 @@ def test_a_change_of_grader_scores_finished_cells_again_from_the_cache(tmp_path,
     assert output_of(tmp_path, "R2T")[0]["results"]["r2t_custom"]["acc,none"] == 1
     monkeypatch.setattr("r2t_lmeval.harness.task._code_digest", lambda: "edited")
     monkeypatch.setattr("r2t_lmeval.harness.task.R2TTask.judge", lambda *_: {"acc": 0, "extracted": None})
-    with generated_requests() as requests:
+    with tiny.generated() as requests:
         assert run_study(tmp_path, **reasoning) == 0
     assert output_of(tmp_path, "R2T")[0]["results"]["r2t_custom"]["acc,none"] == 0
     assert not requests
@@ -132,9 +132,9 @@ def test_a_stock_task_with_shots_is_known_to_have_nothing_left_to_generate(tmp_p
     rows = [{"question": f"{n}+1", "answer": "x"} for n in range(9)]
     tiny.write_task(tmp_path / "tasks", "mine", rows, num_fewshot=2)
     changes = {"tasks": ["mine"], "include_path": "tasks", "gen_kwargs": {"max_gen_toks": 4}}
-    with mock.patch("r2t_lmeval.method.probe._Case.is_derailed", True):
+    with probe_finds(lambda spec: {"derailed": True}):
         assert run_study(tmp_path, run_derailed=True, **changes) == 0
-    with generated_requests() as requests:
+    with tiny.generated() as requests:
         assert run_study(tmp_path, **changes) == 0
     assert Manifest.load(tmp_path / "out").probes["base"]["R2T"].derailed
     assert (requests, cells_of(tmp_path)["R2T"].status) == ([], "finished")
@@ -165,7 +165,7 @@ def test_one_prompt_on_one_checkpoint_is_never_both_modes(tmp_path, checkpoint, 
 def test_a_study_stops_when_its_base_baseline_thinks(tmp_path, checkpoint, capsys):
     tiny.random_rotation().save(tmp_path / "random.safetensors")
     for expected in (PROBLEMS, 0):
-        with tiny.scripted(tiny.right_answer), generated_requests() as requests:
+        with tiny.scripted(tiny.right_answer), tiny.generated() as requests:
             assert run_study(tmp_path, model=checkpoint("qwen3"), rotation="random.safetensors") == 1
         assert "modes: [reasoning]" in capsys.readouterr().err
         assert len(requests) == expected

@@ -28,7 +28,7 @@ def test_the_demo_model_is_fluent_under_every_primer(probe, mode):
     assert (report["mode"], report["hold_out"]) == (mode, "benchmark")
     assert {name: each["derailed"] for name, each in report["primers"].items()} == dict.fromkeys(NAMES, False)
     table = probe(rotation=tiny.DEMO_ROTATIONS[mode]).splitlines()
-    assert [line.split()[:2] for line in table[3:10]] == [[name, "no"] for name in NAMES]
+    assert [line.split()[:2] for line in table[3:10]] == [[name, "fluent"] for name in NAMES]
 
 
 def test_its_first_words_are_those_of_a_run_with_the_same_arguments(probe, tmp_path):
@@ -39,8 +39,8 @@ def test_its_first_words_are_those_of_a_run_with_the_same_arguments(probe, tmp_p
     assert list(findings) == [*NAMES, primer]
     assert findings[primer]["norm"] > 3 * findings["rotated"]["norm"]
     model = tiny.load(tiny.DEMO_MODEL, tiny.DEMO_ROTATIONS["base"], scale=0.5)
-    samples = tiny.evaluate(model, limit=3, gen_kwargs={"max_gen_toks": 24})["samples"]["r2t_custom"]
-    assert findings["rotated"]["first_words"] == [sample["resps"][0][0].strip() for sample in samples]
+    samples = tiny.evaluate(model, limit=4, gen_kwargs={"max_gen_toks": 16})["samples"]["r2t_custom"]
+    assert sorted(findings["rotated"]["first_words"]) == sorted(sample["resps"][0][0].strip() for sample in samples)
 
 
 def test_a_rotation_of_one_benchmark_is_probed_on_it_unless_that_is_forbidden(probe, tmp_path):

@@ -1,5 +1,6 @@
 """Short ways to run small studies of the demo model."""
 
+import dataclasses
 import json
 from contextlib import contextmanager
 from unittest import mock
@@ -10,7 +11,7 @@ import tiny
 from r2t_lmeval.analysis.manifest import Manifest
 from r2t_lmeval.cli import main
 from r2t_lmeval.engines.auto import AutoEngine
-from r2t_lmeval.method.pipeline import Progress
+from r2t_lmeval.method import probe
 
 PROBLEMS = 4
 ONE_FILE = {
@@ -40,16 +41,16 @@ def output_of(folder, condition):
 
 
 @contextmanager
-def generated_requests():
-    """Collects the requests that are really generated. A probe's are not among them."""
-    finish, requests = Progress.finish, []
+def probe_finds(verdict):
+    """Changes what the probe finds of each method by the fields in `verdict(spec)`. Collects the specs judged."""
+    judge, specs = probe._judge, []
 
-    def note(progress, request, completion):
-        requests.append(request)
-        finish(progress, request, completion)
+    def judge_otherwise(pipeline, builder, cases):
+        specs.append(builder.spec)
+        return dataclasses.replace(judge(pipeline, builder, cases), **verdict(builder.spec))
 
-    with mock.patch.object(Progress, "finish", note):
-        yield requests
+    with mock.patch.object(probe, "_judge", judge_otherwise):
+        yield specs
 
 
 @contextmanager
@@ -61,7 +62,7 @@ def capable_model():
         text = tiny.right_answer(prompt, delimiters)
         return text if modes[-1] == "reasoning" else text.partition(delimiters.closer)[2]
 
-    with tiny.scripted(reply), mock.patch("r2t_lmeval.method.probe._Case.is_derailed", False):
+    with tiny.scripted(reply), probe_finds(lambda spec: {"derailed": False}):
         complete = AutoEngine.complete
 
         def note_mode(engine, requests, *arguments):
@@ -75,4 +76,4 @@ def capable_model():
 @pytest.fixture
 def no_report(monkeypatch):
     """Drawing a report's figures takes longer than these studies."""
-    monkeypatch.setattr("r2t_lmeval.study.runner.write_report", lambda folder: "")
+    monkeypatch.setattr("r2t_lmeval.study.run.write_report", lambda folder: "")
