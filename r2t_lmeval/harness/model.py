@@ -109,7 +109,7 @@ class CheckpointLM(HFLM):
         if add_bos_token is not None:
             options["add_bos_token"] = add_bos_token
         name = tokenizer or (pretrained if isinstance(pretrained, str) else pretrained.name_or_path)
-        self.tokenizer = load_tokenizer(name, **options)
+        self.tokenizer = load_tokenizer(str(name), **options)
 
     def load_processor(self) -> transformers.ProcessorMixin | None:
         return load_processor(self.model.name_or_path, self._location) if self.MULTIMODAL else None

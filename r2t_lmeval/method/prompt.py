@@ -344,7 +344,7 @@ class RequestBuilder:
         decode = partial(self.chat.tokenizer.decode, skip_special_tokens=False)
         start, count = context.primer_index, len(context.primer.vectors) if context.primer else 0
         head = decode([*(context.unexpanded_prompt or context.prompt), *context.suffix[:start]])
-        return f"{head}{VECTOR_MARK * count}{decode(context.suffix[start + count :])}"
+        return f"{head}{VECTOR_MARK * count}{decode(list(context.suffix[start + count :]))}"
 
     def _with_our_block(
         self, bare: Context, prompt: Prompt, e_in: np.ndarray | None, seed: int

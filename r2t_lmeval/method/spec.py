@@ -119,7 +119,7 @@ class MethodSpec(BaseModel):
         is_built_in = self.primer in PRIMERS and self.primer != "empty" and self.think_text is None
         return is_built_in or self.drop_outliers > 0
 
-    def treatment(self) -> dict[str, object]:
+    def treatment(self) -> dict[str, Any]:
         """The treatment's fields that are in force, as JSON values. The baseline has none."""
         in_force = {
             **dict.fromkeys(ROTATION_FIELDS, self.rotation is not None),
@@ -132,7 +132,7 @@ class MethodSpec(BaseModel):
         values = self.model_dump(mode="json", include=set(self.treatment_fields()), exclude_none=True)
         return {name: value for name, value in values.items() if in_force.get(name, True)}
 
-    def record(self) -> dict[str, object]:
+    def record(self) -> dict[str, Any]:
         """Every field as a JSON value, with None for those that are not in force."""
         shared = self.model_dump(mode="json", include=set(self.shared_fields()))
         return dict.fromkeys(self.treatment_fields()) | self.treatment() | shared
