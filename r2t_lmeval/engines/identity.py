@@ -151,8 +151,9 @@ def change_stamp(model: PreTrainedModel) -> object:
     if _custom_code(model):
         return object()  # Its state cannot be seen.
     tensors = [tensor for tensor in (*model.parameters(), *model.buffers()) if not tensor.is_meta]
-    sums = [_bit_sum(tensor, quickly=True) for tensor in tensors]
-    places = [(tensor.device, tensor.dtype) for tensor in tensors]
+    # On some CPUs, bitsandbytes lays its weights out anew at their first use. They cannot be trained.
+    sums = [id(tensor) if hasattr(tensor, "quant_state") else _bit_sum(tensor, quickly=True) for tensor in tensors]
+    places = [tensor.device for tensor in tensors], model.dtype
     return sums, places, str(model.config.to_dict()), _adapter_digest(model)
 
 

@@ -91,6 +91,7 @@ class PrimedLM(TemplateLM):
     ) -> None:
         """Take note of the tasks, and refuse what only they show, before any request is made."""
         self.pipeline.refresh()
+        _ = self.pipeline.model.identity  # Now, since the first pass may lay quantised weights out anew.
         self.use_store(self.pipeline.cache.store)
         self.configure(self.method)
         if system_instruction and apply_chat_template:

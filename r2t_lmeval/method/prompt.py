@@ -244,8 +244,6 @@ class RequestBuilder:
         fitted = rotation.provenance if rotation else None
         usual = Delimiters(fitted.think_open, fitted.think_close) if fitted else chat.family
         self.delimiters = delimiters = usual.overridden(spec.think_open, spec.think_close)
-        if spec.waits and delimiters.close_marker in spec.wait_text:
-            raise R2TError(f"wait_text replaces {delimiters.close_marker}, so it cannot hold it. Give other text.")
         self.thinking = chat.thinks_by_default(delimiters) if spec.enable_thinking is None else spec.enable_thinking
         if not self.thinking and chat.always_thinks(delimiters):
             logger.warning("This model cannot turn thinking off, so the run is in Reasoning mode, and says so.")

@@ -20,6 +20,7 @@ from pydantic import (
     model_validator,
 )
 
+from r2t_lmeval.engines.delimiters import FAMILIES
 from r2t_lmeval.errors import R2TError, check_choice
 
 CONTROLS = ("mean", "input", "random", "shuffled", "empty")
@@ -138,9 +139,12 @@ class MethodSpec(BaseModel):
         return dict.fromkeys(self.treatment_fields()) | self.treatment() | shared
 
     @model_validator(mode="after")
-    def _check_one_filling(self) -> Self:
+    def _check_texts(self) -> Self:
         if self.think_text is not None and self.primer != "rotated":
             raise R2TError(f"think_text takes the vector's place, and so does primer={self.primer}. Keep one of them.")
+        closers = [family.close_marker for family in FAMILIES] + [(self.think_close or "").strip()]
+        if self.waits and any(closer and closer in self.wait_text for closer in closers):
+            raise R2TError(f"wait_text={self.wait_text!r} replaces a closer, so it cannot hold one. Give other text.")
         return self
 
     @field_validator("primer")

@@ -91,6 +91,14 @@ def test_the_identity_holds_the_config_and_the_compute_dtype_and_is_stocks(tmp_p
     assert identity(pretrained=str(tmp_path / "copy"))["config"] != plain["config"]
 
 
+def test_a_quantised_model_is_the_same_one_after_it_has_run(tmp_path):
+    model = tiny.load(tiny.DEMO_MODEL, quantize="nf4")
+    first, again = (run(model, tmp_path / "cache")[0] for _ in range(2))
+    unused, _ = run(tiny.load(tiny.DEMO_MODEL, quantize="nf4"), tmp_path / "cache")
+    assert first["model_identity"] == again["model_identity"] == unused["model_identity"]
+    assert again["r2t"]["cached"] == unused["r2t"]["cached"] == 3
+
+
 def test_a_quantised_checkpoint_is_opened_once_to_be_fingerprinted():
     from r2t_lmeval.method.primer import Method
 
