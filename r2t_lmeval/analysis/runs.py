@@ -193,7 +193,8 @@ class TaskRun:
                     f"The values of {metric} in {self.path} do not average to the {reported} in the results file, "
                     f"so one of the two has been changed. {RERUN}"
                 )
-        return pd.DataFrame(sorted(rows, key=lambda row: row["doc_id"]))
+        with pd.option_context("future.infer_string", False):  # Or every text would be copied into Arrow.
+            return pd.DataFrame(sorted(rows, key=lambda row: row["doc_id"]))
 
     def _rows(self, line: Json, offset: int, longest: float) -> Iterator[Json]:
         """A row for each sample that a line's score rests on. What the run did not log is NaN."""

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from r2t_lmeval.analysis.manifest import BASELINE, FILE_NAME, R2T, Cell, Manifest, condition_name
 from r2t_lmeval.analysis.runs import Json, Run, TaskRun, arguments_text, find_results, load_run
-from r2t_lmeval.analysis.statistics import Estimate, are_fractions, estimate_score
+from r2t_lmeval.analysis.statistics import DECIMALS, Estimate, are_fractions, estimate_score
 from r2t_lmeval.engines.settings import CURVE_BUDGETS
 from r2t_lmeval.errors import R2TError
 from r2t_lmeval.method.probe import ProbeResult
@@ -131,26 +132,31 @@ class Arm:
 
     def budget_curve(self) -> Iterator[tuple[int, float, bool]]:
         """Each budget, a run's score at it, and whether that is exact. If not, cut samples count as wrong."""
-        samples = self.samples
-        weights = 1 / samples.groupby("problem")["score"].transform("size").to_numpy() / len(self.problems)
-        tokens, scores, logged = (samples[name].to_numpy() for name in ("tokens", "score", "right_when_cut"))
+        tokens, scores, logged = (self.samples[name].to_numpy() for name in ("tokens", "score", "right_when_cut"))
         longest = int(tokens.max())
         for budget in [*(budget for budget in CURVE_BUDGETS if budget < longest), longest]:
             cut = tokens > budget
             right_anyway = [budget in (budgets or ()) for budgets in logged[cut]]
-            score = weights[~cut] @ scores[~cut] + weights[cut] @ right_anyway
-            yield budget, float(score), all(budgets is not None for budgets in logged[cut])
+            score = self._weights[~cut] @ scores[~cut] + self._weights[cut] @ right_anyway
+            yield budget, round(float(score), DECIMALS), all(budgets is not None for budgets in logged[cut])
 
     def majority_votes(self) -> Iterator[tuple[int, float, float]]:
         """Each number of voters k, their total tokens, and maj@k averaged over disjoint sets of k samples."""
         repeats = self.counts["samples"] if self.samples["vote"].notna().any() else 1
+        votes, scores = (self.samples[name].to_numpy() for name in ("vote", "score"))
         for k in sorted({repeats, *(2**power for power in range(repeats.bit_length()))} - {1}):
-            voters = self.samples.loc[self.samples["sample"] < repeats // k * k]
-            polls = [voters["problem"], voters["doc_id"], voters["sample"] // k]
-            votes = voters["score"].groupby([*polls, voters["vote"]]).transform("size")
-            leading = votes == votes.groupby(polls).transform("max")  # A tie scores what a random choice would.
-            scores = voters["score"].where(leading).groupby(polls).mean().fillna(0)
-            yield k, k * self.means["tokens"], float(scores.groupby("problem").mean().mean())
+            voting = self.samples["sample"].to_numpy() < repeats // k * k
+            polls, right = votes[voting].reshape(-1, k), scores[voting].reshape(-1, k)
+            support = np.array([(poll[:, None] == poll).sum(axis=1) for poll in polls]) * pd.notna(polls)
+            leading = (support == support.max(axis=1, keepdims=True)) & (support > 0)
+            # A tie scores what a random choice among the leaders would.
+            results = (right * leading).sum(axis=1) / leading.sum(axis=1).clip(min=1)
+            yield k, k * self.means["tokens"], float(np.average(results, weights=self._weights[voting][::k]))
+
+    @cached_property
+    def _weights(self) -> np.ndarray:
+        """Each sample's share in the score, in which every problem weighs the same."""
+        return 1 / self.samples.groupby("problem")["score"].transform("size").to_numpy() / len(self.problems)
 
 
 def load(*folders: str | os.PathLike[str]) -> pd.DataFrame:
