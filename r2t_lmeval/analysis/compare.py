@@ -11,6 +11,7 @@ import pandas as pd
 
 from r2t_lmeval.analysis import tables
 from r2t_lmeval.analysis.confounds import SUMMARIES, Confound, find_confounds
+from r2t_lmeval.analysis.manifest import BASELINE
 from r2t_lmeval.analysis.runs import Json, Run, load_run
 from r2t_lmeval.analysis.samples import COSTS, FAULTS, SHARES, Arm, by_problem, run_arms, without_copies
 from r2t_lmeval.analysis.statistics import ALPHA, Effect, PairedScores, holm, holm_by_direction, pool_effects
@@ -160,7 +161,8 @@ class Contrast:
         """The baseline's and the treated side's score, tokens and shares, with the units weighing the same."""
         if not self.pooled:
             return [arm.means for arm in self.pairs[0].arms]
-        return [pd.DataFrame([unit[side].mean() for unit in self.units]).mean().dropna().to_dict() for side in (1, 2)]
+        sides = [first.mean() for _, first, _ in self.units], [second.mean() for _, _, second in self.units]
+        return [pd.DataFrame(side).mean().dropna().to_dict() for side in sides]
 
     @property
     def is_fraction(self) -> bool:
@@ -199,19 +201,21 @@ class Contrast:
         if self.effect is None:
             return
         before, after = self.means
+        is_one_mode = self.baseline.cell.mode == self.treated.cell.mode
         if self.verdict == UNCLEAR and self.effect.p <= ALPHA:
             yield "The interval excludes zero, but Holm's correction for the other rows leaves it without a verdict."
         if not any(self.won_and_lost):
             yield "No problem's score changed."
         if self.is_fraction and self.used[0].higher_is_better and before["score"] >= CEILING:
-            yield f"The baseline is at its ceiling ({percent(before['score'])}), which leaves little room for a gain."
+            name = "The baseline" if is_one_mode and self.baseline.cell.condition == BASELINE else self.baseline.name
+            yield f"{name} is at its ceiling ({percent(before['score'])}), which leaves little room for a gain."
         shares = {name: (before.get(name), after.get(name)) for name in OUTCOMES}
         change = after.get("traced", math.nan) - before.get("traced", math.nan)
         if not abs(change) >= NOTABLE:  # Thinking is notable only where it is known to have changed.
             del shares["traced"]
-        elif before["traced"] >= 0.5 and after["traced"] < before["traced"] / 2:
+        elif is_one_mode and before["traced"] >= 0.5 and after["traced"] < before["traced"] / 2:
             yield "The model largely stopped thinking."
-        elif before["traced"] < after["traced"] / 2:
+        elif is_one_mode and before["traced"] < after["traced"] / 2:
             yield "The model started thinking."
         notable = [
             f"{percent(second)} {OUTCOMES[name]} (against {percent(first)})"

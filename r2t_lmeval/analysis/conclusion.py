@@ -76,7 +76,7 @@ def _pair(baseline: Arm, treated: Arm, intended: Iterable[str] = ()) -> Pair:
         kinds |= {"budget" if name in BUDGET_NAMES else "sampling" for name in arguments.get("gen_kwargs", ())}
     # A system instruction can make a model think, and that is then its effect.
     pair = Pair(baseline, treated, kinds | ({"mode"} if baseline.cell.mode == treated.cell.mode else set()))
-    if baseline.cell.condition == BASELINE and baseline.ran_as_reasoning:
+    if baseline.ran_as_reasoning:
         pair.confounds.append(THOUGHT)
         pair.intended = [each for each in pair.intended if each.kind != "mode"]
     return pair
@@ -170,11 +170,7 @@ def _on_controls(main: Contrast, margins: Sequence[Contrast]) -> Iterator[str]:
     runs = {pair.treated for pair in main.used}
     whole_ones = [each.baseline for each in tested if runs <= {pair.treated for pair in each.used}]
     # A control speaks for the vector only if it differs from R2T in nothing else.
-    primers = {
-        arm.changes.get("primer")
-        for arm in whole_ones
-        if arm.changes | {"primer": 0} == main.treated.changes | {"primer": 0}
-    }
+    primers = {arm.changes.get("primer") for arm in whole_ones if _around_vector(arm) == _around_vector(main.treated)}
     if any(each.verdict != BETTER for each in tested):
         yield "So the gain cannot be credited to the rotation."
     elif any(STATUS_TEXT["pending"] in each.left_out for each in margins):
@@ -186,7 +182,11 @@ def _on_controls(main: Contrast, margins: Sequence[Contrast]) -> Iterator[str]:
     elif primers - {"empty", None}:
         yield "So not just any vector will do. The mean control would tell whether the rotation itself matters."
     else:
-        yield "No control had a vector, so any vector might do as well."
+        yield "No control changed the vector alone, so any vector might do as well."
+
+
+def _around_vector(arm: Arm) -> dict[str, object]:
+    return {name: value for name, value in arm.changes.items() if name not in ("primer", "solver", "traces")}
 
 
 def _on_other_conditions(others: Sequence[Contrast], *, is_all: bool) -> Iterator[str]:

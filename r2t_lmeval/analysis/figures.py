@@ -3,10 +3,13 @@
 import io
 from itertools import cycle
 
+import numpy as np
 import pandas as pd
-from matplotlib import colormaps, style
+from matplotlib import style
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.typing import LineStyleType
 
 from r2t_lmeval.analysis import manifest as files
 from r2t_lmeval.analysis.conclusion import Findings, pool
@@ -17,6 +20,8 @@ WIDTH = 9.0  # Inches.
 LONGEST_LABEL = 40
 MOST_TASKS = 16  # That a figure shows one by one.
 BLUE, PALE_BLUE, GREY = "#1f5fbf", "#79aee8", "#8a94a1"
+MAIN_COLOURS = {BASELINE: "black", R2T: BLUE}
+KIND_COLOURS = {"R2T": BLUE, "Control": GREY, "Other condition": PALE_BLUE}
 OTHER_COLOURS = ["#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#8c564b", "#b5b520", "#7b4fb5", GREY]
 STYLE = {
     "font.size": 9,
@@ -75,13 +80,8 @@ def _differences(findings: Findings) -> Figure | None:
         if point.effect is None:
             axes.annotate(point.outcome, (0, line), (4, 0), textcoords="offset points", va="center", color=GREY, size=8)
             continue
-        kind, colour = (
-            ("R2T", BLUE)
-            if cell.condition == R2T
-            else ("Control", GREY)
-            if cell.control
-            else ("Other condition", PALE_BLUE)
-        )
+        kind = "R2T" if cell.condition == R2T else "Control" if cell.control else "Other condition"
+        colour = KIND_COLOURS[kind]
         delta = point.effect.delta
         (kinds[kind],) = axes.plot([100 * delta.low, 100 * delta.high], [line, line], color=colour, linewidth=1.6)
         axes.plot(100 * delta.mean, line, "o" if point.part else "D", color=colour, markersize=5)
@@ -96,109 +96,76 @@ def _differences(findings: Findings) -> Figure | None:
     for label, (_, condition) in zip(panels[0].get_yticklabels(), lines, strict=True):
         label.set_fontweight("normal" if condition else "bold")
     if len(parts) > 1:
-        kinds |= {
-            name: _key(marker=marker, linestyle="") for name, marker in [("Pooled", "D"), ("One task or group", "o")]
-        }
+        kinds |= {"Pooled": _key(marker="D", linestyle=""), "One task or group": _key(marker="o", linestyle="")}
     figure.legend(kinds.values(), kinds, loc="outside lower center", ncols=len(kinds))
     return figure
 
 
 def _budget(findings: Findings, points: pd.DataFrame) -> Figure:
     """A panel for each task and mode, with a curve for each condition and votes for the baseline and R2T."""
-    main = {
-        arm.label: BLUE if arm.cell.condition == R2T else "black"
-        for arm in findings.arms
-        if arm.cell.condition in (BASELINE, R2T)
-    }
-    curves, votes = points[points["votes"] == 1], points[points["votes"] > 1]
+    main = {arm.label: MAIN_COLOURS[arm.cell.condition] for arm in findings.arms if arm.cell.condition in MAIN_COLOURS}
     others = cycle(OTHER_COLOURS)
-    colours = {name: main.get(name) or next(others) for name in curves["condition"].unique()}
-    places = list(dict.fromkeys(zip(points["task"], points["study"], strict=True)))[:MOST_TASKS]
+    colours = {name: main.get(name) or next(others) for name in points[points["votes"] == 1]["condition"].unique()}
     keys = {_label(name): _key(color=colour) for name, colour in colours.items()}
-    keys |= {} if points["exact"].all() else {"Lower bound: cut samples count as wrong": _key(linestyle=":")}
-    keys |= {"Majority vote of k, at its total tokens": _key(marker="s", linestyle="--")} if len(votes) else {}
+    if not points["exact"].all():
+        keys["Lower bound: cut samples count as wrong"] = _key(linestyle=":")
+    if points["votes"].max() > 1:
+        keys["Majority vote, at its total tokens"] = _key(marker="s", linestyle="--")
+    tasks = list(points.groupby(["task", "study"], sort=False))[:MOST_TASKS]
     foot = 0.6 + 0.19 * (len(keys) // 3 + 1)
-    height = foot + 2.1 * len(places)
-    figure = Figure(figsize=(WIDTH, height))  # With fixed margins, since laying out many panels takes seconds.
-    margins = {
-        "left": 0.07,
-        "right": 0.98,
-        "top": 1 - 0.3 / height,
-        "bottom": foot / height,
-        "hspace": 0.36,
-        "wspace": 0.1,
-    }
-    panels = figure.subplots(
-        len(places), len(findings.modes), sharex="row", sharey="row", squeeze=False, gridspec_kw=margins
-    )
-    for (task, study), row in zip(places, panels, strict=True):
-        here = points[(points["task"] == task) & (points["study"] == study)]
-        for (mode, name), curve in here[here["votes"] == 1].groupby(["mode", "condition"], sort=False):
-            axes, look = row[findings.modes.index(mode)], {"color": colours[name], "zorder": 2 + (name in main)}
-            line = "-" if curve["exact"].all() else ":"
-            axes.plot(
-                curve["budget"],
-                100 * curve["score"],
-                line,
-                marker="o",
-                markevery=[-1],
-                markersize=3,
-                linewidth=1.8 if name in main else 1,
-                **look,
-            )
-            voted = here[(here["mode"] == mode) & (here["condition"] == name + " maj@" + here["votes"].astype(str))]
-            if name in main and len(voted):
-                axes.plot(voted["budget"], 100 * voted["score"], "s--", markersize=4, linewidth=0.8, **look)
-                for k, tokens, score in voted[["votes", "budget", "score"]].itertuples(index=False):
-                    axes.annotate(str(k), (tokens, 100 * score), (4, -8), textcoords="offset points", size=7, **look)
+    height = foot + 2.1 * len(tasks)
+    figure = Figure(figsize=(WIDTH, height))
+    # Fixed margins, since laying out many panels takes seconds.
+    figure.subplots_adjust(left=0.07, right=0.97, top=1 - 0.3 / height, bottom=foot / height, hspace=0.36, wspace=0.1)
+    panels = figure.subplots(len(tasks), len(findings.modes), sharex="row", sharey="row", squeeze=False)
+    for ((task, study), here), row in zip(tasks, panels, strict=True):
         for axes, mode in zip(row, findings.modes, strict=True):
+            for name, colour in colours.items():
+                _plot_curve(axes, here[here["mode"] == mode], name, colour, is_main=name in main)
             axes.set_xscale("log", base=2)
             axes.xaxis.set_major_formatter("{x:,.0f}")
             axes.minorticks_off()
-            axes.set_title(
-                ", ".join([_label(task), *[_label(study)] * (len(findings.studies) > 1), mode.capitalize()]), y=1
-            )
+            place = [task, study] if len(findings.studies) > 1 else [task]
+            axes.set_title(", ".join([*map(_label, place), mode.capitalize()]), y=1)
             axes.grid()
         row[0].set_ylabel("Accuracy, %")
+        if (here["score"] > 0).any():  # The budgets that no answer fits in show nothing.
+            row[0].set_xlim(left=max(here[here["score"] > 0]["budget"].min() / 2, 1))
     for axes in panels[-1]:
         axes.set_xlabel("Token budget")
     figure.legend(keys.values(), keys, loc="lower center", ncols=3)
     return figure
 
 
+def _plot_curve(axes: Axes, points: pd.DataFrame, name: str, colour: str, *, is_main: bool) -> None:
+    curve = points[points["condition"] == name]
+    line = "-" if curve["exact"].all() else ":"
+    axes.plot(curve["budget"], 100 * curve["score"], line, color=colour, linewidth=1 + is_main, zorder=3 - is_main)
+    if is_main:
+        votes = points[points["condition"] == f"{name} maj@" + points["votes"].astype(str)]
+        axes.plot(votes["budget"], 100 * votes["score"], "s--", color=colour, markersize=4, linewidth=0.8)
+        for k, tokens, score in votes[["votes", "budget", "score"]].itertuples(index=False):
+            axes.annotate(f"@{k}", (tokens, 100 * score), (3, -9), textcoords="offset points", size=7, color=colour)
+
+
 def _geometry(cosines: pd.DataFrame) -> Figure:
     """The paper's Figure 1: a map of models by benchmarks for each measure."""
     is_ambiguous = cosines.duplicated(["model", "mode", "benchmark"]).any()
-    names = cosines["study" if is_ambiguous else "model"].map(_label) + ", " + cosines["mode"].str.capitalize()
+    names = cosines["study" if is_ambiguous else "model"] + ", " + cosines["mode"].str.capitalize()
     rows, columns = names.unique(), cosines["benchmark"].unique()
     figure = Figure(figsize=(WIDTH, 1.3 + 0.34 * len(rows)), layout="constrained")
     titles = {"input_conicity": "Input conicity", "thinking_conicity": "Thinking conicity", "isa": "ISA"}
     panels = figure.subplots(1, len(titles), sharey=True)
     for axes, (measure, title) in zip(panels, titles.items(), strict=True):
         grid = cosines.assign(name=names).pivot_table(measure, "name", "benchmark").reindex(index=rows, columns=columns)
-        axes.pcolormesh(
-            range(len(columns) + 1),
-            range(len(rows) + 1),
-            grid,
-            cmap=colormaps["Blues"],
-            vmin=0,
-            vmax=1.2,
-            edgecolors="white",
-        )
-        for y, values in enumerate(grid.to_numpy()):
-            for x, value in ((x, value) for x, value in enumerate(values) if pd.notna(value)):
-                axes.text(
-                    x + 0.5,
-                    y + 0.5,
-                    f"{value:.2f}",
-                    ha="center",
-                    va="center",
-                    color="white" if value > 0.7 else "black",
-                )
-        axes.set_xticks([x + 0.5 for x in range(len(columns))], map(_label, columns), rotation=30, ha="right")
+        axes.pcolormesh(grid, cmap="Blues", vmin=0, vmax=1.2, edgecolors="white")
+        for (y, x), value in np.ndenumerate(grid):
+            text, colour = "" if np.isnan(value) else f"{value:.2f}", "white" if value > 0.7 else "black"
+            axes.text(x + 0.5, y + 0.5, text, ha="center", va="center", color=colour)
+        axes.set_xticks(np.arange(len(columns)) + 0.5, list(map(_label, columns)), rotation=30, ha="right")
         axes.set(title=title, frame_on=False)
         axes.tick_params(length=0)
-    panels[0].set_yticks([y + 0.5 for y in range(len(rows))], rows)
+    panels[0].set_yticks(np.arange(len(rows)) + 0.5, list(map(_label, rows)))
     panels[0].invert_yaxis()
     return figure
 
@@ -224,7 +191,7 @@ def _math_vision(findings: Findings) -> Figure | None:
     return figure
 
 
-def _key(color: str = "#444444", marker: str = "", linestyle: str = "-") -> Line2D:
+def _key(color: str = "#444444", marker: str = "", linestyle: LineStyleType = "-") -> Line2D:
     """A line for a legend."""
     return Line2D([], [], color=color, marker=marker, linestyle=linestyle, markersize=4)
 

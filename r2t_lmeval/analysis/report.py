@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby, zip_longest
 from pathlib import Path
-from statistics import fmean
 
 import jinja2
 import pandas as pd
@@ -17,8 +16,8 @@ from r2t_lmeval.analysis import tables
 from r2t_lmeval.analysis.compare import LEGEND, MERGED, NOT_BASE, STATUS_TEXT, Contrast, Pair
 from r2t_lmeval.analysis.conclusion import Findings, conclude
 from r2t_lmeval.analysis.manifest import BASELINE, R2T
-from r2t_lmeval.analysis.runs import Json, arguments_text
-from r2t_lmeval.analysis.samples import FAULTS, SHARES, TEXTS, Arm, load_arms, short_name
+from r2t_lmeval.analysis.runs import TEXTS, Json, arguments_text
+from r2t_lmeval.analysis.samples import FAULTS, SHARES, Arm, load_arms, short_name
 from r2t_lmeval.analysis.statistics import paired_differences
 from r2t_lmeval.analysis.tables import MISSING, Table, counted, number, one_line, paragraph, whole, with_interval
 from r2t_lmeval.digest import digest
@@ -136,13 +135,15 @@ def _tables(findings: Findings, geometry: Geometry) -> Iterator[Table]:
     yield Table.of("The probe", probes, "probe")
 
 
-def _accuracy(arm: Arm | None, *, interval: bool = True) -> str:
-    """Or why there is none. A baseline that thought has no place in a Base column."""
+def _accuracy(arm: Arm | None) -> str:
+    """With its interval, or why there is none. A baseline that thought has no place in a Base column."""
     if arm is None or arm.task is None:
         return STATUS_TEXT[arm.status] if arm else MISSING
-    if arm.ran_as_reasoning and arm.cell.condition == BASELINE:
-        return NOT_BASE
-    return with_interval(arm.estimate, arm.is_fraction) if interval else number(arm.estimate.mean, arm.is_fraction)
+    return NOT_BASE if arm.ran_as_reasoning else with_interval(arm.estimate, arm.is_fraction)
+
+
+def _is_accuracy(arm: Arm) -> bool:
+    return bool(arm.task and arm.is_fraction and not arm.ran_as_reasoning)
 
 
 def _grid(findings: Findings) -> dict[tuple[str, ...], dict[str, Arm]]:
@@ -232,7 +233,7 @@ def _cell_table(findings: Findings) -> Table:
         | {"Condition": arm.name, "Score [95%]": with_interval(arm.estimate, arm.is_fraction) if arm.task else MISSING}
         | {"Tokens": whole(arm.means.get("tokens"))}
         | {title: number(arm.means.get(name)) for name, title in tables.SHARE_HEADER.items()}
-        | {"Remark": NOT_BASE if _accuracy(arm) == NOT_BASE else STATUS_TEXT.get(arm.status, "")}
+        | {"Remark": NOT_BASE if arm.ran_as_reasoning else STATUS_TEXT.get(arm.status, "")}
         for arm in findings.arms
     ]
     note = (
@@ -265,28 +266,31 @@ def _phrase_table(findings: Findings) -> Table:
 
 def _summary_table(findings: Findings) -> Table:
     """For the terminal: a row for every condition, and for every group of tasks under each."""
-    grid, families = _grid(findings), findings.families
+    families = findings.families
+    by_task = {
+        labels: {name: arm.estimate.mean for name, arm in arms.items() if _is_accuracy(arm)}
+        for labels, arms in _grid(findings).items()
+    }
     pools = {each.treated.name: each for each in families["pooled"] + families["pooled-conditions"]}
 
-    def row(label: str, arms: list[Arm], contrast: Contrast | None) -> dict[str, str]:
-        means = [arm.means for arm in arms if arm.task and arm.is_fraction and _accuracy(arm) != NOT_BASE]
-        means = [contrast.means[1]] if contrast and contrast.effect and contrast.is_group else means
-        accuracies = {"Mean": number(fmean(each["score"] for each in means) if means else None)}
-        if len(grid) <= MOST_COLUMNS and not families["groups"]:
-            cells = {", ".join(labels): by_name.get(label) for labels, by_name in grid.items()}
-            accuracies = {
-                f"{task} %": _accuracy(arm, interval=False) if arm and arm.task else MISSING
-                for task, arm in cells.items()
-            }
-        tokens = [each["tokens"] for each in means if "tokens" in each]
-        effect = contrast.cells() if contrast else {}
-        verdict = {name: effect.get(name, "") for name in ("Difference [95%]", "Verdict")}
-        return {"Condition": label} | accuracies | {"Tokens": whole(fmean(tokens) if tokens else None)} | verdict
+    # A pool's own means, since it takes each sample once and leaves out the same rows on both sides.
+    pooled = {each.baseline.name: each.means[0] for each in reversed(pools.values()) if each.effect}
+    pooled |= {name: each.means[1] for name, each in pools.items() if each.effect}
 
-    names = dict.fromkeys(arm.name for arm in sorted(findings.arms, key=lambda arm: arm.cell.mode))
-    rows = [row(name, [arm for arm in findings.arms if arm.name == name], pools.get(name)) for name in names]
-    rows += [row(f"{each.part}: {each.treated.name}", [], each) for each in families["groups"]]
-    return Table.of("Accuracy, tokens per sample, and the pooled difference from the baseline", rows)
+    def row(name: str, means: dict[str, float], contrast: Contrast | None) -> dict[str, str]:
+        cells = {"Condition": name, "Acc %": number(means.get("score"))}
+        if 1 < len(by_task) <= MOST_COLUMNS and not families["groups"]:
+            cells |= {", ".join(labels): number(scores.get(name)) for labels, scores in by_task.items()}
+        effect = contrast.cells() if contrast else {}
+        cells["Tokens"] = whole(means.get("tokens"))
+        return cells | {column: effect.get(column, "") for column in ("Difference [95%]", "Verdict")}
+
+    rows = []
+    for name in dict.fromkeys(arm.name for arm in sorted(findings.arms, key=lambda arm: arm.cell.mode)):
+        own = pd.DataFrame(arm.means for arm in findings.arms if arm.name == name and _is_accuracy(arm))
+        rows.append(row(name, pooled.get(name) or own.mean().to_dict(), pools.get(name)))
+    rows += [row(f"{each.part}: {each.treated.name}", each.means[1], each) for each in families["groups"]]
+    return Table.of("Mean accuracy, tokens per sample, and the pooled difference from the baseline", rows)
 
 
 def _measure_geometry(findings: Findings) -> Geometry:

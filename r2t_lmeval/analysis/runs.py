@@ -16,6 +16,7 @@ from r2t_lmeval.engines.delimiters import FAMILIES
 from r2t_lmeval.errors import R2TError
 from r2t_lmeval.files import MEGABYTE, read_text
 from r2t_lmeval.harness.record import RunRecord
+from r2t_lmeval.method.spec import Mode
 from r2t_lmeval.problems import problem_identity, statement
 
 Json = dict[str, Any]
@@ -23,6 +24,7 @@ Json = dict[str, Any]
 RESULTS_LIMIT = 256 * MEGABYTE
 QUOTED_TEXT = 500_000  # Characters, for all that a report quotes of one task.
 LONGEST_QUOTE, SHORTEST_QUOTE = 6000, 300
+TEXTS = ["prompt", "gold", "extracted", "answer", "trace"]
 RERUN = "Copy the folder again, or repeat the run."
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
 # `--output_path NAME.json` writes NAME_DATE.json in place of results_DATE.json.
@@ -69,7 +71,7 @@ class Run:
         return "hf" if name.startswith(("hf", "huggingface")) else "vllm" if name.startswith("vllm") else name
 
     @property
-    def mode(self) -> str | None:
+    def mode(self) -> Mode | None:
         """None where a stock run left it to the chat template."""
         if self.record:
             return self.record.mode
@@ -193,8 +195,9 @@ class TaskRun:
                     f"The values of {metric} in {self.path} do not average to the {reported} in the results file, "
                     f"so one of the two has been changed. {RERUN}"
                 )
-        with pd.option_context("future.infer_string", False):  # Or every text would be copied into Arrow.
-            return pd.DataFrame(sorted(rows, key=lambda row: row["doc_id"]))
+        table = pd.DataFrame(sorted(rows, key=lambda row: row["doc_id"]), dtype=object)
+        texts = table.columns.intersection(["title", *TEXTS])  # Inferring their type would copy them all.
+        return pd.concat([table.drop(columns=texts).infer_objects(), table[texts]], axis=1)
 
     def _rows(self, line: Json, offset: int, longest: float) -> Iterator[Json]:
         """A row for each sample that a line's score rests on. What the run did not log is NaN."""

@@ -11,19 +11,18 @@ import numpy as np
 import pandas as pd
 
 from r2t_lmeval.analysis.manifest import BASELINE, FILE_NAME, R2T, Cell, Manifest, condition_name
-from r2t_lmeval.analysis.runs import Json, Run, TaskRun, arguments_text, find_results, load_run
+from r2t_lmeval.analysis.runs import TEXTS, Json, Run, TaskRun, arguments_text, find_results, load_run
 from r2t_lmeval.analysis.statistics import DECIMALS, Estimate, are_fractions, estimate_score
 from r2t_lmeval.engines.settings import CURVE_BUDGETS
 from r2t_lmeval.errors import R2TError
 from r2t_lmeval.method.probe import ProbeResult
 from r2t_lmeval.method.rotation import Rotation
-from r2t_lmeval.method.spec import CONTROLS, USER_FUNCTION, MethodSpec
+from r2t_lmeval.method.spec import CONTROLS, USER_FUNCTION, MethodSpec, Mode
 
 FAULTS = "environment_faults"
 COSTS = ("tokens", "truncated", FAULTS)  # Logged beside the score. Lower is better.
 SHARES = ["truncated", "traced", "forced", "empty", "unboxed"]
 COLUMNS = ["study", "model", "task", "mode", "condition", "problem", "doc_id", "sample", "score", "tokens", *SHARES]
-TEXTS = ["prompt", "gold", "extracted", "answer", "trace"]
 PLAIN_R2T = MethodSpec().model_dump() | {"solver": "nearest", "pairs": "examples", "traces": "correct"}
 
 
@@ -60,8 +59,8 @@ class Arm:
 
     @property
     def ran_as_reasoning(self) -> bool:
-        """Whether the model thought in Base mode with no treatment to make it."""
-        return bool(self.task and self.task.run.mode not in (self.cell.mode, None))
+        """Whether it is a Base baseline that wrote traces. In any other condition, thinking is an outcome."""
+        return bool(self.cell.condition == BASELINE and self.task and self.task.run.mode not in (self.cell.mode, None))
 
     @property
     def probe(self) -> ProbeResult | None:
@@ -130,15 +129,19 @@ class Arm:
             FAULTS: sum(map(bool, faults.values())) if faults else None,
         }
 
-    def budget_curve(self) -> Iterator[tuple[int, float, bool]]:
-        """Each budget, a run's score at it, and whether that is exact. If not, cut samples count as wrong."""
+    def budget_curve(self) -> Iterator[tuple[float, float, bool]]:
+        """Each budget up to the run's own, the score at it, and whether that is exact and not a lower bound."""
         tokens, scores, logged = (self.samples[name].to_numpy() for name in ("tokens", "score", "right_when_cut"))
-        longest = int(tokens.max())
-        for budget in [*(budget for budget in CURVE_BUDGETS if budget < longest), longest]:
+        record = self.task and self.task.run.record
+        settings = record.sampling.get(self.cell.lm_eval_task, {}) if record else {}
+        limit = max(settings.get("max_gen_toks", 0) + settings.get("max_trace_toks", 0), int(tokens.max()))
+        for budget in [*(budget for budget in CURVE_BUDGETS if budget < limit), limit]:
             cut = tokens > budget
             right_anyway = [budget in (budgets or ()) for budgets in logged[cut]]
             score = self._weights[~cut] @ scores[~cut] + self._weights[cut] @ right_anyway
-            yield budget, round(float(score), DECIMALS), all(budgets is not None for budgets in logged[cut])
+            # A stock task's own limit on the answer can end a sample that a run with this budget would continue.
+            might_differ = cut | ((self.samples["truncated"].to_numpy() == 1) & (budget < limit))
+            yield budget, round(float(score), DECIMALS), None not in logged[might_differ].tolist()
 
     def majority_votes(self) -> Iterator[tuple[int, float, float]]:
         """Each number of voters k, their total tokens, and maj@k averaged over disjoint sets of k samples."""
@@ -210,7 +213,9 @@ def load_arms(folders: Sequence[Path], texts: str) -> list[Arm]:
     if len(set(names)) < len(names):
         names = _folder_names(list(studies))
     parts = [_study_arms(name, *study, texts) for name, study in zip(names, studies.items(), strict=True)]
-    parts += [run_arms([load_run(path, texts) for path in dict.fromkeys(outputs)])] if outputs else []
+    if outputs:
+        parts.append(run_arms([load_run(path, texts) for path in dict.fromkeys(outputs)]))
+        parts[-1][0].study.label += " (runs)" if studies else ""
     arms = [arm for part in parts for arm in sorted(part, key=lambda arm: arm.cell.mode)]
     _label(arms)
     tasks = list(dict.fromkeys(arm.cell.task for part in parts for arm in part))
@@ -219,13 +224,16 @@ def load_arms(folders: Sequence[Path], texts: str) -> list[Arm]:
 
 def run_arms(runs: Sequence[Run], metric: str | None = None) -> list[Arm]:
     """Plain outputs as a study. The first is the baseline, as is the first untreated one in the other mode."""
-    usual_mode = next((run.mode for run in runs if run.mode), "base")
-    folders = [run.path.parents[run.path.name.startswith("results_")] for run in runs]
-    conditions: list[tuple[str, str]] = []
+    thinks = any(task.shows_delimiters for task in runs[0].tasks.values())
+    usual_mode: Mode = next((run.mode for run in runs if run.mode), "reasoning" if thinks else "base")
+    # An --output_path holds a folder for the model, unless it names a file.
+    folders = [run.path.parent / (".." if run.path.name.startswith("results_") else "") for run in runs]
+    conditions: list[tuple[Mode, str]] = []
     for run, folder in zip(runs, _folder_names(folders), strict=True):
         mode = run.record.mode_asked if run.record else run.mode or usual_mode
         primer = short_name(str(run.treatment.get("primer", "")))
-        name = BASELINE if not conditions or not run.treatment else R2T if primer == "rotated" else primer or folder
+        is_baseline = not run.treatment or (not conditions and len(runs) > 1)
+        name = BASELINE if is_baseline else R2T if primer == "rotated" else primer or folder
         conditions.append((mode, folder if (mode, name) in conditions else name))
     cells = [
         (run.tasks[task], Cell(task=task, lm_eval_task=task, mode=mode, condition=name, control=name in CONTROLS))
@@ -256,7 +264,7 @@ def short_name(name: str) -> str:
 
 
 def _folder_names(folders: Sequence[Path]) -> list[str]:
-    names = [folder.absolute().name for folder in folders]
+    names = [folder.resolve().name for folder in folders]
     is_clear = len({*names, BASELINE, R2T, *CONTROLS}) == len(names) + 2 + len(CONTROLS)
     return names if is_clear else [f"{name} ({number})" for number, name in enumerate(names, start=1)]
 
@@ -385,5 +393,7 @@ def _label(arms: Sequence[Arm]) -> None:
             for argument, value in own.items()
             if name == R2T or argument == "rows_used" or any(other.get(argument) != value for other in namesakes)
         }
+        if name == BASELINE:  # The first of several plain outputs may have a treatment.
+            shown = {"primer": primer} | own if (primer := conditions[key][0].arguments.get("primer")) else own
         for arm in conditions[key]:
             arm.label = f"{name} ({arguments_text(dict(sorted(shown.items())))})" if shown else name

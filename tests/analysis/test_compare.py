@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import asdict
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -197,6 +198,11 @@ def test_swapped_folders_are_pointed_out(baseline, treated):
 
 def test_every_way_of_naming_a_run_finds_it(baseline):
     assert {load_run(path).path for path in (baseline, baseline.parent, baseline.parent.parent)} == {baseline}
+
+
+def test_a_results_file_can_be_named_from_its_own_folder(baseline, treated, monkeypatch):
+    monkeypatch.chdir(baseline.parent)
+    assert row(Path(baseline.name), treated)["verdict"] == "better"
 
 
 def test_several_runs_in_one_folder_must_be_chosen_between(baseline, treated):

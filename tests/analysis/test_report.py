@@ -351,12 +351,14 @@ def test_the_headline_sets_base_with_r2t_against_reasoning(tmp_path, no_figures)
     def cell(mode, condition, right, tokens):
         lines = list(first_right(right, trace="four" * tokens))
         for line in lines:
+            line["generations"] = [each | {"trace": "Hm." * (mode != "base")} for each in line["generations"]]
             line["arguments"]["gen_args_0"]["arg_0"] += mode
         return write_cell(tmp_path, "t", mode, condition, lines, weights=mode)
 
     cells = [cell("base", "baseline", 4, 90), cell("base", "R2T", 16, 100), cell("reasoning", "baseline", 6, 900)]
     text = " ".join(build(tmp_path, cells).split())
     assert "Base+R2T beat Reasoning (+50.0 points), with 100 tokens per sample against 900." in text
+    assert "stopped thinking" not in Page(tmp_path / "report.html").text
     assert Page(tmp_path / "report.html").tables["headline"][1][:4] == ["t", "Base+R2T", "80.0 vs 30.0", "100 vs 900"]
 
 
@@ -390,13 +392,13 @@ def test_the_budget_curve_and_the_votes_are_those_of_the_samples(tmp_path, exact
     rows = csv_rows(tmp_path / "figures/budget.csv")
     curve = [row for row in rows if (row["task"], row["mode"], row["condition"]) == ("t", "base", "baseline")]
     longest = max(each["tokens"] for each in samples)
-    assert [int(row["budget"]) for row in curve] == [8, 12, 16, 24, 32, 48, 64, 96, longest]
+    assert [int(row["budget"]) for row in curve] == [budget for budget in CURVE_BUDGETS if budget <= 32768]
     for row in curve:
         budget = int(row["budget"])
         right = [
             each["acc"] if each["tokens"] <= budget else budget in each.get("right_when_cut", []) for each in samples
         ]
-        assert (float(row["score"]), row["exact"]) == (pytest.approx(np.mean(right)), str(exact or budget == longest))
+        assert (float(row["score"]), row["exact"]) == (pytest.approx(np.mean(right)), str(exact or budget >= longest))
     assert ("Lower bound" in (tmp_path / "figures/budget.svg").read_text()) != exact
 
     def majority(voters):
@@ -448,6 +450,8 @@ def test_plain_outputs_in_both_modes_make_table_1(tmp_path, no_figures):
         "Reasoning+R2T",
     ]
     assert "(modes differ)" in report_folders([folders[0], folders[3]], tmp_path / "out")
+    assert "Base+baseline (primer=rotated)" in report_folders([folders[1], folders[0]], tmp_path / "out")
+    assert "Base+R2T " in report_folders(folders[1:2], tmp_path / "out")
     assert "R2T was not run" in report_folders(folders[:1], tmp_path / "out")
     with pytest.raises(R2TError, match="no run finished there"):
         report_folders([tmp_path / "out"], tmp_path / "other")
