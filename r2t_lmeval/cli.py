@@ -1,19 +1,21 @@
 """The `r2t` command: parsing and printing. Each command imports what it needs, so that the others start quickly."""
 
 import argparse
+import json
 import logging
 import os
 import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import fields
+from dataclasses import asdict, fields
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lm_eval._cli.utils import MergeDictAction, SplitArgs
 
 from r2t_lmeval.errors import R2TError
+from r2t_lmeval.files import user_cache_folder
 from r2t_lmeval.method.spec import MODES, MethodSpec
 from r2t_lmeval.problems import is_hub_name
 from r2t_lmeval.study.options import (
@@ -24,6 +26,16 @@ from r2t_lmeval.study.options import (
     TRACES,
     RunOptions,
     TaskSpec,
+)
+
+if TYPE_CHECKING:
+    from r2t_lmeval.study.commands import ProbeReport
+
+SHOWN_CHARACTERS = 32
+PROBE_LEGEND = (
+    "KL is how far the primer moves the next-token distributions from those with a newline in its place, and surprise "
+    "is the unprimed answer's negative log-likelihood under it, both in nats per token. Sink is the injected "
+    "position's cosine with the first token. The norms are of that position and of an ordinary token."
 )
 
 
@@ -56,7 +68,9 @@ def _run(parsed: argparse.Namespace) -> int:
 
 
 def _fit(parsed: argparse.Namespace) -> None:
-    from r2t_lmeval.study.commands import fit_and_probe
+    from r2t_lmeval.analysis.tables import summarise
+    from r2t_lmeval.method.rotation import Rotation
+    from r2t_lmeval.study.commands import ProbeReport, fit_and_probe
 
     if parsed.mode == "reasoning" and parsed.reasoning_model not in (None, parsed.model):
         raise R2TError(
@@ -69,13 +83,21 @@ def _fit(parsed: argparse.Namespace) -> None:
         _task_specs(parsed),
         parsed.output,
         RunOptions(**_run_flags(parsed)),
+        parsed.use_cache or user_cache_folder() / "fit",
         traces=parsed.traces,
         problems_per_task=parsed.problems_per_task,
-        cache_prefix=parsed.use_cache,
         overwrite=parsed.overwrite,
     )
-    for text in steps:
-        print(text, flush=True)
+    rotation = next(steps, None)
+    if not isinstance(rotation, Rotation):  # Only the first process gets it.
+        return
+    print(f"{summarise(rotation)}\n\nSaved {parsed.output}", flush=True)
+    if len(rotation.benchmarks) == 1:
+        print("All its pairs come from one benchmark, which it can prime only with hold_out=problem.")
+    try:
+        print(*(f"\n{_probe_text(report)}" for report in steps if isinstance(report, ProbeReport)))
+    except R2TError as error:  # The file is sound all the same.
+        print(f"\nIt could not be probed on its own problems. {error}")
 
 
 def _probe(parsed: argparse.Namespace) -> None:
@@ -85,11 +107,34 @@ def _probe(parsed: argparse.Namespace) -> None:
     method = {name: given[name] for name in given if name in MethodSpec.treatment_fields() and name != "rotation"}
     parsed.model_args = {name: value for name, value in given.items() if name not in method}
     specs, options = _task_specs(parsed), RunOptions(**_run_flags(parsed))
-    report = probe_file(
-        parsed.model, parsed.rotation, specs, options, method, mode=parsed.mode, cache_prefix=parsed.use_cache
-    )
+    cache = parsed.use_cache or user_cache_folder() / "fit"
+    report = probe_file(parsed.model, parsed.mode, parsed.rotation, specs, options, cache, method)
     if report:
-        print(report.to_json() if parsed.json else report.to_text())
+        print(json.dumps(asdict(report), indent=2) if parsed.json else _probe_text(report))
+
+
+def _probe_text(report: "ProbeReport") -> str:
+    from r2t_lmeval.analysis.tables import PROBE_HEADER, Table, probe_cells
+
+    table = Table(
+        title=f"Probe of {report.model} in {report.mode.capitalize()} mode, on {', '.join(report.tasks)}, "
+        f"with hold_out={report.hold_out}",
+        header=["Primer", *PROBE_HEADER, "Worst problem's text"],
+        rows=[
+            [name, *probe_cells(each), each.first_words[0][:SHOWN_CHARACTERS]] for name, each in report.primers.items()
+        ],
+        text_columns=(0, 1, 2, len(PROBE_HEADER) + 1),
+        notes=[PROBE_LEGEND],
+    )
+    lines = [f"The {name} primer {each.warning()}" for name, each in report.primers.items() if each.warning()]
+    rotated = report.primers["rotated"]
+    if rotated.derailed:
+        lines.append("A study would leave R2T out.")
+    elif report.mode == "reasoning" and not rotated.thinks:
+        lines.append("With the rotated vector the model answers without thinking.")
+    elif not rotated.disturbed:
+        lines.append("With the rotated vector the model stays fluent. Only a study can say whether it helps.")
+    return "\n".join([table.to_text(), "", *lines])
 
 
 def _inspect(parsed: argparse.Namespace) -> None:

@@ -6,10 +6,8 @@ import logging
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any
 
 import torch
-from transformers import PreTrainedConfig
 from transformers.utils import cached_file
 
 from r2t_lmeval.engines.cache import Store
@@ -33,22 +31,21 @@ class Checkpoint:
     """One whose arguments have been checked, and whose weights have not been read. vLLM is imported only if chosen."""
 
     def __init__(self, name: str, options: RunOptions, shared: MethodSpec) -> None:
-        self.name, self._is_vllm = name, options.backend == "vllm"
-        self._arguments = arguments = options.model_args | options.hardware | {"rotation": None}
-        self.config, self._location = self._check_arguments()
-        self.width = self.config.get_text_config().hidden_size
-        tokenizer = load_tokenizer(arguments.get("tokenizer", name), **self._location)
-        self.chat = Chat(tokenizer, template_args=arguments.get("chat_template_args"))
+        self.name = name
+        self.arguments = options.model_args | options.hardware | {"rotation": None}
+        if options.backend == "vllm":
+            from r2t_lmeval.harness.vllm_arguments import check_vllm_arguments
+
+            checked = check_vllm_arguments(name, self.arguments)
+            config, self._location = checked.config, checked.location
+        else:
+            config, self._location = read_config(name, self.arguments), location(self.arguments)
+            engine_options(self.arguments)
+            warn_of_unusable_gpu()
+        self.width, self.has_vision = config.get_text_config().hidden_size, takes_images(config)
+        tokenizer = load_tokenizer(options.model_args.get("tokenizer", name), **self._location)
+        self.chat = Chat(tokenizer, template_args=options.model_args.get("chat_template_args"))
         self.delimiters = self.chat.family.overridden(shared.think_open, shared.think_close)
-
-    def load(self, resources: ExitStack) -> PrimedLM:
-        """The unprimed model. Closing `resources` frees its memory and its processes."""
-        if self._is_vllm:
-            from r2t_lmeval.harness.vllm_model import VLLMR2T
-
-            return resources.enter_context(closing(VLLMR2T(self.name, **self._arguments)))
-        resources.callback(_free_memory)
-        return R2TLM(self.name, **self._arguments)
 
     def has_weights_of(self, other: "Checkpoint") -> bool:
         """Under one name or two. Comparing files stops at their first difference."""
@@ -56,18 +53,6 @@ class Checkpoint:
         if self.name == other.name or not ours or len(ours) != len(theirs):
             return self.name == other.name
         return all(a.samefile(b) or filecmp.cmp(a, b, shallow=False) for a, b in zip(ours, theirs, strict=True))
-
-    def _check_arguments(self) -> tuple[PreTrainedConfig, dict[str, Any]]:
-        """Return its config, and the arguments with which transformers finds its files."""
-        if self._is_vllm:
-            from r2t_lmeval.harness.vllm_arguments import check_vllm_arguments
-
-            checked = check_vllm_arguments(self.name, self._arguments)
-            return checked.config, checked.location
-        config = read_config(self.name, self._arguments)
-        engine_options(self._arguments)
-        warn_of_unusable_gpu()
-        return config, location(self._arguments)
 
     def _weight_files(self) -> list[Path]:
         """Those that are on this machine."""
@@ -105,14 +90,11 @@ class Checkpoints:
                 f"Fit one for this model: r2t fit --model {name} ..."
             )
         check_count("drop_outliers", method.spec.drop_outliers, 0, width - 1)
-        if checkpoint.delimiters.close_marker in method.spec.wait_text:
-            raise R2TError("wait_text replaces the closing delimiter, so it cannot hold it. Give other text.")
         priming = Priming(method)
         for each in tasks:
             if each.options.system_instruction:
                 checkpoint.chat.check_keeps_system_message()
-            has_vision = takes_images(checkpoint.config)
-            check_task(each.spec.label, each.task, model=name, takes_images=has_vision, spec=method.spec)
+            check_task(each.spec.label, each.task, model=name, takes_images=checkpoint.has_vision, spec=method.spec)
             priming.prepare(questions_of(each.task) if rotation else [])
 
     def check_can_fit(self, tasks: Sequence[LoadedTask]) -> None:
@@ -151,7 +133,7 @@ class Checkpoints:
         name = self.of[mode].name
         if name not in self._loaded:
             self.close()
-            self._loaded[name] = self.of[mode].load(self._resources)
+            self._loaded[name] = self._load(self.of[mode])
             self._loaded[name].use_store(Store.for_rank(self._cache_prefix, self._loaded[name].rank))
         model = self._loaded[name]
         model.pipeline.observer = self.observer
@@ -161,10 +143,14 @@ class Checkpoints:
     def close(self) -> None:
         self._loaded.clear()
         self._resources.close()
+        if torch.cuda.is_available():
+            torch.compiler.reset()
+        gc.collect()
+        torch.cuda.empty_cache()
 
+    def _load(self, checkpoint: Checkpoint) -> PrimedLM:
+        if self._options.backend != "vllm":
+            return R2TLM(checkpoint.name, **checkpoint.arguments)
+        from r2t_lmeval.harness.vllm_model import VLLMR2T
 
-def _free_memory() -> None:
-    if torch.cuda.is_available():
-        torch.compiler.reset()
-    gc.collect()
-    torch.cuda.empty_cache()
+        return self._resources.enter_context(closing(VLLMR2T(checkpoint.name, **checkpoint.arguments)))

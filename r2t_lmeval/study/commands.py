@@ -1,17 +1,14 @@
 """`r2t fit`, from a model and some tasks to a rotation file, and `r2t probe`, which a fit ends with."""
 
-import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 from r2t_lmeval import demo
-from r2t_lmeval.analysis.tables import PROBE_HEADER, Table, probe_cells, summarise
 from r2t_lmeval.digest import digest
 from r2t_lmeval.errors import R2TError, check_count
-from r2t_lmeval.files import user_cache_folder
 from r2t_lmeval.method.probe import ProbeResult
 from r2t_lmeval.method.rotation import Rotation
 from r2t_lmeval.method.spec import PRIMERS, Mode
@@ -20,12 +17,6 @@ from r2t_lmeval.study.options import CUSTOM_TASK, PROBLEMS_PER_TASK, RunOptions,
 from r2t_lmeval.study.tasks import LoadedTask, begin_run, collect_traces, fit_rotation, load_all, probe, probed_tasks
 
 BUILT_IN_PROBLEMS = TaskSpec(CUSTOM_TASK, str(Path(demo.__file__).parent / "problems" / "balances.jsonl"))
-SHOWN_CHARACTERS = 32
-LEGEND = (
-    "KL is how far the primer moves the next-token distributions from those with a newline in its place, and surprise "
-    "is the unprimed answer's negative log-likelihood under it, both in nats per token. Sink is the injected "
-    "position's cosine with the first token. The norms are of that position and of an ordinary token."
-)
 
 
 @dataclass(frozen=True)
@@ -36,31 +27,6 @@ class ProbeReport:
     hold_out: str
     primers: dict[str, ProbeResult]
 
-    def to_json(self) -> str:
-        return json.dumps(asdict(self), indent=2)
-
-    def to_text(self) -> str:
-        table = Table(
-            title=f"Probe of {self.model} in {self.mode.capitalize()} mode, on {', '.join(self.tasks)}, "
-            f"with hold_out={self.hold_out}",
-            header=["Primer", *PROBE_HEADER, "Worst problem's text"],
-            rows=[
-                [name, *probe_cells(each), each.first_words[0][:SHOWN_CHARACTERS]]
-                for name, each in self.primers.items()
-            ],
-            text_columns=(0, 1, 2, len(PROBE_HEADER) + 1),
-            notes=[LEGEND],
-        )
-        lines = [f"The {name} primer {each.warning()}" for name, each in self.primers.items() if each.warning()]
-        rotated = self.primers["rotated"]
-        if rotated.derailed:
-            lines.append("A study would leave R2T out.")
-        elif self.mode == "reasoning" and not rotated.thinks:
-            lines.append("With the rotated vector the model answers without thinking.")
-        elif not rotated.disturbed:
-            lines.append("With the rotated vector the model stays fluent. Only a study can say whether it helps.")
-        return "\n".join([table.to_text(), "", *lines])
-
 
 def fit_and_probe(
     models: Mapping[Mode, str],
@@ -68,13 +34,13 @@ def fit_and_probe(
     specs: Sequence[TaskSpec],
     output: Path,
     options: RunOptions,
+    cache_prefix: Path,
     *,
     traces: str = "correct",
     problems_per_task: int | None = None,
-    cache_prefix: Path | None = None,
     overwrite: bool = False,
-) -> Iterator[str]:
-    """Fit, save and probe. The first of several processes gets the text to show after each step."""
+) -> Iterator[Rotation | ProbeReport | None]:
+    """The first of several processes gets the rotation as soon as it is saved, and then the probe's report."""
     if not specs:
         raise R2TError("Name something to fit on: --tasks A,B or --problems FILE.")
     if problems_per_task is not None:
@@ -85,40 +51,32 @@ def fit_and_probe(
     others = [[traces, options.system_instruction]] if traces != "correct" or options.system_instruction else []
     settings = digest(models, [spec.label for spec in specs], count, flags, *others)
     _check_output(output, None if overwrite else settings)
-    checkpoints = Checkpoints(models, options, cache_prefix or user_cache_folder() / "fit")
+    checkpoints = Checkpoints(models, options, cache_prefix)
     tasks = load_all(specs, options, groups=True)
     checkpoints.check_can_fit(tasks)
 
     with closing(checkpoints):
         kept = collect_traces(checkpoints.get("reasoning"), tasks, count, traces)
         rotation = fit_rotation(checkpoints.get(mode), kept, settings)
-        if checkpoints.get(mode).rank != 0:
-            return
-        rotation.save(output, overwrite=overwrite)
-        yield f"{summarise(rotation)}\n\nSaved {output}"
-        if len(rotation.benchmarks) == 1:
-            yield "All its pairs come from one benchmark, which it can prime only with hold_out=problem."
-        try:
-            if report := _probe(checkpoints, mode, rotation, tasks, {}):
-                yield f"\n{report.to_text()}"
-        except R2TError as error:  # The file is sound all the same.
-            yield f"\nIt could not be probed on its own problems. {error}"
+        if checkpoints.get(mode).rank == 0:
+            rotation.save(output, overwrite=overwrite)
+            yield rotation
+            yield _probe(checkpoints, mode, rotation, tasks, {})
 
 
 def probe_file(
     model: str,
+    mode: Mode | None,
     file: str,
     specs: Sequence[TaskSpec],
     options: RunOptions,
+    cache_prefix: Path,
     arguments: Mapping[str, object],
-    *,
-    mode: Mode | None = None,
-    cache_prefix: Path | None = None,
 ) -> ProbeReport | None:
     """Probe a rotation file under these method `arguments`. Only the first of several processes gets the report."""
     rotation = Rotation.load(file)
     mode = mode or ("base" if rotation.provenance and rotation.provenance.mode == "base" else "reasoning")
-    with closing(Checkpoints({mode: model}, options, cache_prefix or user_cache_folder() / "fit")) as checkpoints:
+    with closing(Checkpoints({mode: model}, options, cache_prefix)) as checkpoints:
         tasks = load_all(specs or [BUILT_IN_PROBLEMS], options, groups=True)
         return _probe(checkpoints, mode, rotation, tasks, arguments)
 

@@ -15,6 +15,11 @@ CUSTOM_TASK = "r2t_custom"
 BACKENDS = {"hf": "hf-r2t", "vllm": "vllm-r2t"}  # And the lm-eval model of each.
 LABEL = re.compile(r"\w[\w.-]{0,99}")
 TRACES = ("correct", "all", "wrong")
+SET_ELSEWHERE = {
+    **dict.fromkeys(("pretrained", "enable_thinking"), "the command's flags or the recipe choose the models and modes"),
+    **dict.fromkeys(MethodSpec.treatment_fields(), "it is chosen when a rotation is used, or by a recipe's own keys"),
+    **{name: f"pass --{name} instead" for name in HARDWARE},
+}
 
 
 @dataclass(frozen=True)
@@ -63,19 +68,8 @@ class RunOptions:
 
     def __post_init__(self) -> None:
         check_choice("backend", self.backend, BACKENDS)
-        for name in self.model_args:
-            if name in ("pretrained", "enable_thinking"):
-                raise R2TError(
-                    f"Drop {name} from model_args: the command's own flags or the recipe's keys choose the models and "
-                    "modes."
-                )
-            if name in MethodSpec.treatment_fields():
-                raise R2TError(
-                    f"Drop {name} from model_args: it is chosen when a rotation is used. In a recipe, give it as a key "
-                    "of its own or under `conditions`."
-                )
-            if name in HARDWARE:
-                raise R2TError(f"Drop {name} from model_args, and pass --{name} instead.")
+        for name in self.model_args.keys() & SET_ELSEWHERE.keys():
+            raise R2TError(f"Drop {name} from model_args: {SET_ELSEWHERE[name]}.")
         if "repeats" in self.metadata:
             raise R2TError("Drop repeats from --metadata: a fit takes one sample, and a study takes --repeats.")
         if self.limit is not None and not 0 < self.limit < float("inf"):

@@ -1,10 +1,11 @@
 """A recipe laid out as cells: checked as far as it can be without any weights, with what it should cost."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from r2t_lmeval.analysis.manifest import BASELINE, Cell, Manifest, condition_name
+from r2t_lmeval.analysis.manifest import BASELINE, Cell, Manifest
 from r2t_lmeval.analysis.runs import load_run
 from r2t_lmeval.analysis.statistics import detectable_effects
 from r2t_lmeval.engines.devices import default_device, describe_device
@@ -15,13 +16,14 @@ from r2t_lmeval.harness.task import R2TTask
 from r2t_lmeval.method.primer import Method
 from r2t_lmeval.method.probe import ProbeResult
 from r2t_lmeval.method.rotation import MIN_ROWS, Rotation
-from r2t_lmeval.method.spec import MethodSpec, Mode
+from r2t_lmeval.method.rotation_file import Source
+from r2t_lmeval.method.spec import MODES, MethodSpec, Mode
 from r2t_lmeval.study.checkpoints import Checkpoints
 from r2t_lmeval.study.options import BACKENDS
 from r2t_lmeval.study.recipe import FITTED, NONE, UNTREATED, Condition, Recipe
 from r2t_lmeval.study.tasks import LoadedTask, load_all
 
-ASSUMED_TOKENS = {"base": 1000, "reasoning": 8000}
+ASSUMED_TOKENS = {"base": 1000.0, "reasoning": 8000.0}
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,13 +33,13 @@ class PlannedCell:
     condition: Condition
 
     @property
-    def title(self) -> str:
-        return f"{self.loaded.spec.label}, {condition_name(self.mode, self.condition.name)}"
+    def label(self) -> str:
+        return self.loaded.spec.label
 
     @property
     def place(self) -> str:
         """Its folder, within `cells`."""
-        return f"{self.loaded.spec.label}/{self.mode}-{self.condition.folder}"
+        return f"{self.label}/{self.mode}-{self.condition.folder}"
 
     @property
     def answers(self) -> int:
@@ -50,19 +52,18 @@ class Plan:
         if folder.exists() and not folder.is_dir():
             raise R2TError(f"{folder} is a file. Give --output a folder.")
         self.recipe, self.folder = recipe, folder.absolute()
-        self.earlier: Manifest | None = None
-        with suppress(R2TError):  # The folder is new, or its manifest is damaged.
-            self.earlier = Manifest.load(self.folder)
-        self._measured = self._measure_earlier_run()
+        self._measured: dict[tuple[str, Mode], float] = {}  # The mean length of a baseline's answers.
+        self._sources: list[Source] = []  # Of the last fit.
+        self._probes: dict[Mode, dict[str, ProbeResult]] = {mode: {} for mode in recipe.modes}
+        with suppress(R2TError):  # The folder may be new, or its manifest damaged.
+            self._learn_from(Manifest.load(self.folder))
 
         fits = FITTED in recipe.rotations.values()
-        models = {
-            mode: name for mode, name in recipe.models.items() if mode in recipe.modes or (fits and mode != "base")
-        }
+        models = {mode: recipe.models[mode] for mode in MODES if mode in recipe.modes or (fits and mode == "reasoning")}
         self.checkpoints = Checkpoints(models, recipe.options, self.folder / "cache")
         if len(models) > 1:
             self.checkpoints.check_modes_differ()
-        self.fit_tasks = self._load_fit_tasks() if fits else []
+        self.fit_tasks = self._load_fit_tasks() if fits else {}  # With how many problems of each are tried.
         self.cells = [cell for mode in recipe.modes for cell in self._cells_of(mode)]
 
     def manifest(self) -> Manifest:
@@ -75,29 +76,29 @@ class Plan:
             models={mode: recipe.models[mode] for mode in recipe.modes},
             hold_out=next(filter(None, hold_outs), MethodSpec().hold_out),
             reused_rotations={mode: file for mode, file in recipe.rotations.items() if file not in (NONE, FITTED)},
-            probes={mode: kept for mode in recipe.modes if (kept := self._released_probes(mode))},
+            probes=self._probes,
             cells=[self.entry(cell) for cell in self.cells],
             paper=recipe.paper,
         )
 
-    def entry(self, cell: PlannedCell, **state: str | None) -> Cell:
-        """Its entry in the manifest, which is pending unless `state` says otherwise."""
-        condition, spec = cell.condition, cell.loaded.spec
+    def entry(self, cell: PlannedCell) -> Cell:
+        """Its entry in the manifest, as pending."""
+        condition = cell.condition
         has_own_rotation = condition.rotation == NONE or condition.rotation != self.recipe.rotations[cell.mode]
         rotation = {"rotation": condition.rotation} if has_own_rotation and condition is not UNTREATED else {}
         return Cell(
-            task=spec.label,
-            lm_eval_task=spec.task,
+            task=cell.label,
+            lm_eval_task=cell.loaded.spec.task,
             mode=cell.mode,
             condition=condition.key,
             arguments=rotation | condition.method | condition.options,
             control=condition.control,
-        ).model_copy(update=state)
+        )
 
     def length(self, mode: Mode, loaded: LoadedTask) -> tuple[float, str]:
         """The tokens to expect in one answer, and where that figure comes from."""
         label, task = loaded.spec.label, loaded.task
-        tokens, source = ASSUMED_TOKENS[mode] * 1.0, "assumed"
+        tokens, source = ASSUMED_TOKENS[mode], "assumed"
         if (label, mode) in self._measured:
             tokens, source = self._measured[label, mode], "as measured in this folder"
         elif in_paper := self.recipe.paper.get(label, {}).get(mode, {}).get("tokens"):
@@ -105,22 +106,18 @@ class Plan:
         budget = budget_in(patches.cli_gen_kwargs(task))
         if budget is None and (mode == "base" or isinstance(task, R2TTask)):  # A stock task's does not bound a trace.
             budget = budget_in(task.config.generation_kwargs)
-        is_capped = isinstance(budget, int | float) and budget < tokens
-        return (budget, "assumed: the whole budget") if is_capped else (tokens, source)
+        if isinstance(budget, int | float) and budget < tokens:
+            return budget, "assumed: the whole budget"
+        return tokens, source
 
-    def problems_tried(self, loaded: LoadedTask) -> int:
-        """For the fit."""
-        return min(loaded.problems, self.recipe.file.problems_per_task)
-
-    def fit_tokens(self, tasks: list[LoadedTask]) -> float:
-        return sum(self.problems_tried(each) * self.length("reasoning", each)[0] for each in tasks)
+    def fit_tokens(self, tasks: Iterable[LoadedTask]) -> float:
+        return sum(self.fit_tasks[each] * self.length("reasoning", each)[0] for each in tasks)
 
     def to_text(self) -> str:
-        recipe, options = self.recipe, self.recipe.options
-        device = describe_device(options.device or default_device())
-        lines = [f"Study {recipe.name}, with {BACKENDS[options.backend]} on {device}, into {self.folder}"]
+        recipe, device = self.recipe, describe_device(self.recipe.options.device or default_device())
+        lines = [f"Study {recipe.name}, with {BACKENDS[recipe.options.backend]} on {device}, into {self.folder}"]
         if self.fit_tasks:
-            tried = ", ".join(f"{self.problems_tried(each)} of {each.spec.label}" for each in self.fit_tasks)
+            tried = ", ".join(f"{count} of {each.spec.label}" for each, count in self.fit_tasks.items())
             lines.append(f"  fit: on the traces of {recipe.models['reasoning']}, trying {tried}")
         for mode in recipe.modes:
             lines += self._mode_lines(mode)
@@ -162,18 +159,13 @@ class Plan:
             columns.append([PlannedCell(loaded, mode, condition) for loaded in tasks])
         return [cell for row in zip(*columns, strict=True) for cell in row]
 
-    def _load_fit_tasks(self) -> list[LoadedTask]:
+    def _load_fit_tasks(self) -> dict[LoadedTask, int]:
         """In the order of the folder's last fit. Another would round otherwise, and so change every primer."""
         specs = [spec for spec in self.recipe.tasks_for("reasoning") if spec.fit]
         if not specs:
             raise R2TError("Every task has `fit: false`. Add one to fit on, or name a fitted file as `rotation`.")
-        tasks, sources = load_all(specs, self.recipe.options), []
+        tasks, sources = load_all(specs, self.recipe.options), self._sources
         self.checkpoints.check_can_fit(tasks)
-        for mode, file in self.earlier.rotations.items() if self.earlier else ():
-            if self.earlier and mode not in self.earlier.reused_rotations:
-                with suppress(R2TError):
-                    provenance = Rotation.load(self.folder / file).provenance
-                    sources = provenance.sources if provenance else []
 
         def position(task: LoadedTask) -> int:
             """A task may have been renamed or edited since."""
@@ -181,7 +173,7 @@ class Plan:
             same_label = {index for index, source in enumerate(sources) if source.label == task.spec.label}
             return min(same_problems & same_label or same_problems or same_label, default=len(sources))
 
-        return sorted(tasks, key=position)
+        return {each: min(each.problems, self.recipe.file.problems_per_task) for each in sorted(tasks, key=position)}
 
     def _check_a_fit_could_serve(self, spec: MethodSpec, tasks: list[LoadedTask]) -> None:
         fitted = {each.benchmark for each in self.fit_tasks}
@@ -199,22 +191,20 @@ class Plan:
                     f"leaves {len(usable)}. Add a task."
                 )
 
-    def _released_probes(self, mode: Mode) -> dict[str, ProbeResult]:
-        """What the probe found before it measured KL. The cache holds later findings, but not these."""
-        earlier = self.earlier.probes.get(mode, {}) if self.earlier else {}
-        names = [condition.key for condition in self.recipe.conditions[mode]]
-        return {name: result for name, result in earlier.items() if name in names and result.kl is None}
-
-    def _measure_earlier_run(self) -> dict[tuple[str, Mode], float]:
-        """The mean length of each finished baseline's answers, by task and mode."""
-        if self.earlier is None:
-            return {}
-        measured = {}
-        for cell in self.earlier.cells:
-            is_same_model = self.earlier.models[cell.mode] == self.recipe.models[cell.mode]
+    def _learn_from(self, earlier: Manifest) -> None:
+        """Take from the folder's last run its lengths, its fit's order, and the findings that the cache lacks."""
+        for mode, conditions in self.recipe.conditions.items():
+            keys = [condition.key for condition in conditions]
+            found = earlier.probes.get(mode, {}).items()  # The cache has all that came with a KL.
+            self._probes[mode] = {key: result for key, result in found if key in keys and result.kl is None}
+        for mode in earlier.rotations.keys() - earlier.reused_rotations.keys():
+            with suppress(R2TError):
+                provenance = Rotation.load(self.folder / earlier.rotations[mode]).provenance
+                self._sources = provenance.sources if provenance else []
+        for cell in earlier.cells:
+            is_same_model = earlier.models[cell.mode] == self.recipe.models[cell.mode]
             if cell.condition == BASELINE and cell.folder and is_same_model:
                 with suppress(R2TError):  # A damaged cell tells nothing.
                     record = load_run(self.folder / cell.folder / (cell.results or "")).record
                     if record and (task := record.tasks.get(cell.lm_eval_task)) and task.tokens:
-                        measured[cell.task, cell.mode] = task.tokens
-        return measured
+                        self._measured[cell.task, cell.mode] = task.tokens

@@ -3,7 +3,7 @@
 import math
 import re
 import reprlib
-from collections.abc import Collection, Hashable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
 from itertools import product
 from pathlib import Path
@@ -42,12 +42,12 @@ Point = tuple[Arguments, Arguments, bool]  # A condition as it was typed, its sw
 class StrictLoader(yaml.SafeLoader):
     """YAML keeps the last of two equal keys in silence, and lets aliases grow a small file without bound."""
 
-    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
         if self.check_event(yaml.AliasEvent):
             raise R2TError(f"Line {self.line + 1} uses a YAML alias. Write the value out.")
         return super().compose_node(parent, index)
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:
             if _spelling(key.value) in seen:
@@ -144,7 +144,7 @@ class TaskEntry(Section):
 class RecipeFile(Section):
     """Its other keys are method arguments for R2T, and for every condition that changes R2T."""
 
-    other_keys = [name for name in MethodSpec.treatment_fields() if name not in ("rotation", "primer", "think_text")]
+    other_keys = sorted({*MethodSpec.treatment_fields()} - {"rotation", "primer", "think_text", "wait_text"})
 
     model: Nearby = ""
     reasoning_model: Nearby = ""
@@ -184,6 +184,9 @@ class Condition:
     def key(self) -> str:
         """The manifest knows the main condition as R2T, and a report adds its arguments to that."""
         return R2T if self.is_main and self.method else self.name
+
+    def clashes_with(self, other: "Condition") -> bool:
+        return self.name == other.name or self.folder.casefold() == other.folder.casefold()
 
 
 UNTREATED = Condition(BASELINE, "baseline", is_main=True)
@@ -269,9 +272,10 @@ class Recipe:
             if "name" in chosen or values not in seen:
                 changes = {key: value for key, value in values.items() if key in asked and value != usual.get(key)}
                 condition = _condition(chosen.get("name"), values, swept, changes)
+                if any(map(condition.clashes_with, conditions)) or (chosen and condition.name == R2T):
+                    raise R2TError(f"The name {condition.name!r} is taken. Give each condition a `name` of its own.")
                 conditions.append(replace(condition, control=control or condition.control, is_main=not chosen))
                 seen.append(values)
-        _check_names(conditions)
         return conditions
 
 
@@ -287,9 +291,6 @@ def load_recipe(name: str, flags: Mapping[str, Any] | None = None) -> Recipe:
     try:
         file = RecipeFile.model_validate(yaml.load(text, StrictLoader), context=path.absolute().parent)
         return Recipe(path.stem, file, flags or {})
-    except (yaml.YAMLError, RecursionError) as error:
-        cure = "Indent with spaces, not tabs." if "\t" in text else "Correct that line."
-        raise R2TError(f"The recipe {path} is not valid YAML: {error}. {cure}") from error
     except ValidationError as error:
         fault = error.errors()[0]
         given = "" if fault["type"] == "missing" else f", not {reprlib.repr(fault['input'])}"
@@ -297,6 +298,9 @@ def load_recipe(name: str, flags: Mapping[str, Any] | None = None) -> Recipe:
         raise R2TError(f"In the recipe {path}: `{'.'.join(map(str, fault['loc']))}`: {wanted}{given}.") from error
     except R2TError as error:
         raise R2TError(f"In the recipe {path}: {error}") from error
+    except (yaml.YAMLError, RecursionError) as error:
+        cure = "Indent with spaces, not tabs." if "\t" in text else "Correct that line."
+        raise R2TError(f"The recipe {path} is not valid YAML: {error}. {cure}") from error
 
 
 def _sweeps(entry: Arguments) -> dict[str, list[object]]:
@@ -369,12 +373,3 @@ def _describe(arguments: Arguments) -> str:
         return f"{key}={value:g}" if isinstance(value, float) else f"{key}={value}"
 
     return ", ".join(word(key, value) for key, value in arguments.items())
-
-
-def _check_names(conditions: list[Condition]) -> None:
-    seen: set[str] = set()
-    for condition in conditions:
-        names = {condition.name, condition.folder.casefold()}  # Some file systems ignore case.
-        if names & seen or (condition.name.upper() == R2T and not condition.is_main):
-            raise R2TError(f"The name {condition.name!r} is taken. Give each condition a `name` of its own.")
-        seen |= names

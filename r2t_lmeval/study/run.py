@@ -1,6 +1,5 @@
 """`r2t study`: whatever is not done yet of a plan. Each cell is an ordinary lm-eval run, in a folder of its own."""
 
-import errno
 import fcntl
 import json
 import re
@@ -35,13 +34,12 @@ from r2t_lmeval.harness import patches
 from r2t_lmeval.harness.primed_lm import PrimedLM
 from r2t_lmeval.harness.task import R2TTask
 from r2t_lmeval.method.primer import Method
-from r2t_lmeval.method.probe import ProbeResult
 from r2t_lmeval.method.rotation import Rotation
 from r2t_lmeval.method.spec import Mode
 from r2t_lmeval.study.options import BACKENDS, DEFAULT_SEEDS
 from r2t_lmeval.study.plan import Plan, PlannedCell
 from r2t_lmeval.study.recipe import FITTED, NONE, UNTREATED
-from r2t_lmeval.study.tasks import KeptTraces, LoadedTask, begin_run, collect_traces, fit_rotation, load_tasks, probe
+from r2t_lmeval.study.tasks import KeptTraces, begin_run, collect_traces, fit_rotation, load_all, probe
 
 FIT = "the fit's traces"
 STAMP = ".inputs"  # A digest of all that the finished cell depends on.
@@ -68,13 +66,12 @@ class Study:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._manifest = plan.manifest()
-        self._progress = StudyProgress(hidden=not is_first_process())
+        self._progress = plan.checkpoints.observer = StudyProgress()
         self._runs: dict[PlannedCell, CellRun] = {}
 
     def run(self) -> str | None:
         """Return the report's text, to the first of several processes."""
         plan = self._plan
-        plan.checkpoints.observer = self._progress
         with _locked(plan.folder):
             # An earlier run's manifest and report stay until one of its cells may change.
             if not (plan.folder / FILE_NAME).exists():
@@ -94,9 +91,8 @@ class Study:
         for modes in [recipe.modes] if is_one_checkpoint else [[mode] for mode in reversed(recipe.modes)]:
             pending = [cell for mode in modes for cell in self._prepare(mode, traces)]
             self._save_manifest()
-            for cell in pending:
-                if cell.condition.is_main:
-                    self._run_cell(cell)
+            for cell in (cell for cell in pending if cell.condition.is_main):
+                self._run_cell(cell)
             others = [cell for cell in pending if not cell.condition.is_main]
             others.sort(key=lambda cell: recipe.conditions[cell.mode].index(cell.condition))
             later = others + later  # Those of the checkpoint that is loaded come first.
@@ -105,27 +101,19 @@ class Study:
 
     def _collect_traces(self) -> KeptTraces:
         """These generations are the first samples of the Reasoning cells, which find them in the cache."""
-        plan = self._plan
-        tried = sum(map(plan.problems_tried, plan.fit_tasks))
+        plan, tried = self._plan, sum(self._plan.fit_tasks.values())
         self._progress.expect(FIT, FIT, tried, plan.fit_tokens(plan.fit_tasks) / tried)
         model = plan.checkpoints.get("reasoning")
         with self._progress.running(FIT, FIT, model.world_size):
-            return collect_traces(model, plan.fit_tasks, plan.recipe.file.problems_per_task)
+            return collect_traces(model, list(plan.fit_tasks), plan.recipe.file.problems_per_task)
 
     def _prepare(self, mode: Mode, traces: KeptTraces | None) -> list[PlannedCell]:
         """Settle the mode's rotations, note what needs no run, and return the cells that do."""
         cells = [cell for cell in self._plan.cells if cell.mode == mode]
         self._set_up(mode, cells, traces)
-        statuses, probes = _on_first_process(lambda: self._examine(mode, cells))
-        if probes:
-            self._manifest.probes[mode] = self._manifest.probes.get(mode, {}) | probes
+        statuses = _on_first_process(lambda: self._examine(mode, cells))
         for cell in cells:
             self._record(cell, statuses[cell.place])
-        unfinished = {each.condition: statuses[each.place] for each in cells if not statuses[each.place].results}
-        for condition, found in unfinished.items():
-            if condition.key in probes and (warning := probes[condition.key].warning()) and is_first_process():
-                fate = "is left out, unless you set `run_derailed: true`" if found.status == "derailed" else "runs"
-                tqdm.write(f"{condition_name(mode, condition.name)} {warning} It {fate}.", file=sys.stderr)
         return [cell for cell in cells if statuses[cell.place].status == "pending"]
 
     def _set_up(self, mode: Mode, cells: Sequence[PlannedCell], traces: KeptTraces | None) -> None:
@@ -151,59 +139,53 @@ class Study:
             arguments = {"pretrained": plan.recipe.models[mode], "enable_thinking": mode == "reasoning"}
             arguments |= chosen | model_args | ({"chat_date": date.isoformat()} if date else {})
             for cell in (each for each in cells if each.condition is condition):
-                self._runs[cell] = CellRun(cell.loaded, method, arguments, plan.folder / "cells" / cell.place)
+                self._runs[cell] = CellRun(cell, method, arguments, plan.folder / "cells" / cell.place)
 
-    def _examine(self, mode: Mode, cells: list[PlannedCell]) -> tuple[dict[str, CellStatus], dict[str, ProbeResult]]:
-        """Each cell's status, by its place, and what the probe finds of each condition that has a think block."""
-        get, statuses, probes = self._plan.checkpoints.get, {}, {}
-        groups: dict[str, list[PlannedCell]] = {}  # Those with the same prompts and settings. The baseline's is first.
-        for cell in cells:
-            groups.setdefault(digest(cell.condition.options), []).append(cell)
+    def _examine(self, mode: Mode, cells: list[PlannedCell]) -> dict[str, CellStatus]:
+        """Return each cell's status, by its place, and put what the probe finds in the manifest."""
+        get, statuses, probes = self._plan.checkpoints.get, {}, self._manifest.probes[mode]
         baseline: dict[str, list[Request]] = {}
-        for group in groups.values():
-            tasks = list({cell.loaded.spec.label: cell.loaded for cell in group}.values())
+        for options in dict.fromkeys(digest(cell.condition.options) for cell in cells):  # The baseline's come first.
+            group = [cell for cell in cells if digest(cell.condition.options) == options]
+            tasks = list({cell.label: cell.loaded for cell in group}.values())
+            methods = {cell.condition.key: self._runs[cell].method for cell in group}
             begin_run(get(mode), tasks)
             baseline = baseline or {each.spec.label: each.requests(get(mode)) for each in tasks}
             for cell in group:
-                run = self._runs[cell]
-                others = None if cell.condition is UNTREATED else baseline[cell.loaded.spec.label]
-                statuses[cell.place] = run.cell_status(get(mode, run.method), others)
-            methods = {cell.condition.key: self._runs[cell].method for cell in group}
-            unfinished = {cell.condition.key for cell in group if statuses[cell.place].missing}
-            for is_finished in (True, False):
-                names = [
-                    name for name in methods if methods[name].spec.has_block and (name in unfinished) != is_finished
-                ]
-                probes |= probe(get(mode), tasks, {name: methods[name] for name in names}, only_saved=is_finished)
-        for cell in cells:
-            is_derailed = cell.condition.key in probes and probes[cell.condition.key].derailed
-            if is_derailed and statuses[cell.place].missing and not self._plan.recipe.file.run_derailed:
-                statuses[cell.place] = CellStatus("derailed")
-        return statuses, probes
+                model = get(mode, methods[cell.condition.key])
+                statuses[cell.place] = self._runs[cell].cell_status(model, baseline[cell.label])
+            unfinished = [cell.condition.key for cell in group if statuses[cell.place].missing]
+            probes |= probe(get(mode), tasks, methods, only_saved=True)
+            probes |= probe(get(mode), tasks, {key: methods[key] for key in unfinished})
+        for condition in self._plan.recipe.conditions[mode]:
+            places = [cell.place for cell in cells if cell.condition is condition and statuses[cell.place].missing]
+            if places and (found := probes.get(condition.key)) and (warning := found.warning()):
+                if found.derailed and not self._plan.recipe.file.run_derailed:
+                    statuses |= dict.fromkeys(places, CellStatus("derailed"))
+                    warning += " It is left out, unless the recipe has `run_derailed: true`."
+                tqdm.write(f"{condition_name(mode, condition.name)} {warning}", file=sys.stderr)
+        return statuses
 
     def _run_cell(self, cell: PlannedCell) -> None:
         model = self._plan.checkpoints.get(cell.mode, self._runs[cell].method)
-        with self._progress.running(cell, cell.title, model.world_size):
-            status = self._runs[cell].run(model)
-        self._record(cell, status)
+        title = f"{cell.label}, {condition_name(cell.mode, cell.condition.name)}"
+        with self._progress.running(cell, title, model.world_size):
+            self._record(cell, self._runs[cell].run(model))
         self._save_manifest()
 
     def _record(self, cell: PlannedCell, found: CellStatus) -> None:
-        plan, label = self._plan, cell.loaded.spec.label
-        self._progress.expect(cell, (label, cell.mode), found.missing, plan.length(cell.mode, cell.loaded)[0])
-        entry = plan.entry(cell, status=found.status)
+        plan, state = self._plan, {"status": found.status, "results": found.results}
+        self._progress.expect(cell, (cell.label, cell.mode), found.missing, plan.length(cell.mode, cell.loaded)[0])
         if found.status == "finished":
             if cell.condition is UNTREATED and found.recorded_mode != cell.mode:  # A treatment may make it think.
                 raise R2TError(
-                    f"{plan.recipe.models['base']} wrote traces on {label} although thinking was off, so it has no "
-                    "Base mode. Give a variant that does not think as `model` and this one as `reasoning_model`, or "
-                    "add `modes: [reasoning]` to the recipe."
+                    f"{plan.recipe.models['base']} wrote traces on {cell.label} although thinking was off, so it has "
+                    "no Base mode. Give a variant that does not think as `model` and this one as `reasoning_model`, "
+                    "or add `modes: [reasoning]` to the recipe."
                 )
             command = self._runs[cell].command(plan.folder / "reruns" / cell.place)
-            entry = plan.entry(
-                cell, status="finished", folder=f"cells/{cell.place}", results=found.results, command=command
-            )
-        self._manifest = self._manifest.with_cell(entry)
+            state |= {"folder": f"cells/{cell.place}", "command": command}
+        self._manifest = self._manifest.with_cell(plan.entry(cell).model_copy(update=state))
 
     def _save_manifest(self) -> None:
         if is_first_process():
@@ -212,28 +194,26 @@ class Study:
 
 @dataclass(frozen=True)
 class CellRun:
-    loaded: LoadedTask
+    cell: PlannedCell
     method: Method
     model_args: dict[str, object]
     folder: Path
 
-    def cell_status(self, model: PrimedLM, baseline: list[Request] | None) -> CellStatus:
+    def cell_status(self, model: PrimedLM, baseline: list[Request]) -> CellStatus:
         """It is finished if its folder holds, whole, the very run that `model` would make now."""
-        stamp, path = self._stamp(model, self.loaded.task), self.folder / STAMP
+        stamp, path = self._stamp(model, self.cell.loaded.task), self.folder / STAMP
         if stamp and path.is_file() and path.read_bytes() == stamp.encode():
-            results = self._files(RESULTS_FILE)
-            with suppress(R2TError):
-                if len(results) == 1:
-                    return CellStatus("finished", results=results[0].name, recorded_mode=load_run(results[0]).mode)
-        requests = self.loaded.requests(model)
-        if baseline and all(map(_is_same, requests, baseline)):
+            with suppress(R2TError, ValueError):
+                (results,) = self._files(RESULTS_FILE)
+                return CellStatus("finished", 0, results.name, load_run(results).mode)
+        requests = self.cell.loaded.requests(model)
+        if self.cell.condition is not UNTREATED and all(map(_is_same, requests, baseline)):
             return CellStatus("same")
-        return CellStatus(
-            "pending", len(requests) - len(model.pipeline.complete(model.builder, requests, only_saved=True))
-        )
+        saved = model.pipeline.complete(model.builder, requests, only_saved=True)
+        return CellStatus("pending", missing=len(requests) - len(saved))
 
     def command(self, output: Path) -> str:
-        spec, options = self.loaded.spec, self.loaded.options
+        spec, options = self.cell.loaded.spec, self.cell.loaded.options
         flags = {
             "model": BACKENDS[options.backend],
             "model_args": _as_argument(self.model_args),
@@ -247,22 +227,16 @@ class CellRun:
             **options.hardware,
             "output_path": output,
         }
-        words = ["lm_eval"]
-        for name, value in flags.items():
-            if value:
-                words += [f"--{name}", str(value)]
-        words += ["--apply_chat_template", "--log_samples"]
-        if options.confirm_run_unsafe_code:
-            words.append("--confirm_run_unsafe_code")
-        return shlex.join(words)
+        words = [word for name, value in flags.items() if value for word in (f"--{name}", str(value))]
+        unsafe = ["--confirm_run_unsafe_code"] if options.confirm_run_unsafe_code else []
+        return shlex.join(["lm_eval", *words, "--apply_chat_template", "--log_samples", *unsafe])
 
     def run(self, model: PrimedLM) -> CellStatus:
         """Put a new run in the folder."""
-        spec, options = self.loaded.spec, self.loaded.options
-        task = load_tasks(spec, options)[spec.task]  # Afresh, since a run changes its task.
+        spec, options = self.cell.loaded.spec, self.cell.loaded.options
+        task = load_all([spec], options)[0].task  # Afresh, since a run changes its task.
         stamp = self._stamp(model, task)
-        partial = self.folder.with_name(f".{self.folder.name}.partial")
-        tracker = EvaluationTracker(output_path=str(partial / "results.json"))
+        tracker = EvaluationTracker(output_path=f"{self.folder.parent}/.{self.folder.name}.partial/results.json")
         results = simple_evaluate(
             model=model,
             model_args=self.model_args,
@@ -277,41 +251,34 @@ class CellRun:
             **dict(zip(SEED_NAMES, options.seed, strict=True)),
             **options.hardware,
         )
+        return _on_first_process(lambda: self._save(results, tracker, stamp))
 
-        def save() -> CellStatus:
-            shutil.rmtree(partial, ignore_errors=True)
-            results["config"]["model"] = tracker.general_config_tracker.model_source = BACKENDS[options.backend]
-            samples = results.pop("samples")
-            try:
-                tracker.save_results_aggregated(results, samples)
-                tracker.save_results_samples(spec.task, samples[spec.task])
-                name = next(partial.glob("results_*.json")).name
-                self._replace_run(partial, stamp)
-            finally:
-                shutil.rmtree(partial, ignore_errors=True)
-            return CellStatus("finished", results=name, recorded_mode=results["config"]["r2t"]["mode"])
-
-        return _on_first_process(save)
-
-    def _replace_run(self, source: Path, stamp: str) -> None:
+    def _save(self, results: dict[str, Any], tracker: EvaluationTracker, stamp: str) -> CellStatus:
         """Other files in the folder are the user's, and stay. The stamp goes first and comes back last."""
+        loaded, partial, samples = self.cell.loaded, patches.output_folder(tracker), results.pop("samples")
+        results["config"]["model"] = tracker.general_config_tracker.model_source = BACKENDS[loaded.options.backend]
+        shutil.rmtree(partial, ignore_errors=True)
         try:
+            tracker.save_results_aggregated(results, samples)
+            tracker.save_results_samples(loaded.spec.task, samples[loaded.spec.task])
             self.folder.mkdir(parents=True, exist_ok=True)
-            (self.folder / STAMP).unlink(missing_ok=True)
-            for path in self._files(RUN_FILE):
-                path.unlink()
-            for path in sorted(source.iterdir(), key=lambda path: path.suffix == ".json"):  # Samples before results.
+            for path in [self.folder / STAMP, *self._files(RUN_FILE)]:
+                path.unlink(missing_ok=True)
+            for path in sorted(partial.iterdir(), key=lambda path: path.suffix == ".json"):  # Samples before results.
                 path.replace(self.folder / path.name)
         except OSError as error:
             raise R2TError(
                 f"Cannot replace the run in {self.folder}: {error.strerror}. Fix that and run the same command again: "
                 "no generation is lost."
             ) from error
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
         write_atomically(self.folder / STAMP, stamp)
+        return CellStatus("finished", 0, self._files(RESULTS_FILE)[0].name, results["config"]["r2t"]["mode"])
 
     def _stamp(self, model: PrimedLM, task: Task) -> str:
-        """Other tasks and a user's function can change unseen. Their cells have none, and so are scored again."""
-        if not isinstance(task, R2TTask) or model.method.function:
+        """Other tasks, a user's function and custom code can change unseen, so their cells are always run again."""
+        if not isinstance(task, R2TTask) or model.method.function or model.pipeline.model.custom_code:
             return ""
         checkpoint = model.pipeline.cache.model_keys[:1], model.builder.chat.template, model.generation_config.to_dict()
         config = re.sub(r" at 0x[0-9a-f]+", "", str(task.dump_config()))  # Functions show their addresses.
@@ -325,14 +292,13 @@ class CellRun:
 class StudyProgress(Listener):
     """One bar for a whole study. It counts tokens, and each finished stage corrects the estimate for its kind."""
 
-    def __init__(self, *, hidden: bool) -> None:
+    def __init__(self) -> None:
         self._waiting: dict[Hashable, tuple[Hashable, int]] = {}  # Each stage's kind and its number of answers.
         self._lengths: dict[Hashable, float] = {}  # Of an answer of each kind, such as a task in a mode.
         self._processes, self._unfinished, self._length = 1, 0, 0.0  # These are of the running stage.
         self._unspent = 0.0  # Of the tokens that were expected of it.
         self._finished: list[int] = []  # The lengths of its answers.
         self._title, self._read = "", 0
-        self._hidden = hidden
         self._bar: tqdm | None = None  # Made at the first token, so that loading does not count as slow generation.
 
     def expect(self, stage: Hashable, kind: Hashable, answers: int, tokens_each: float) -> None:
@@ -357,9 +323,9 @@ class StudyProgress(Listener):
         tokens *= self._processes
         self._unspent -= tokens
         if self._bar is None:
-            interval = 0.1 if sys.stderr.isatty() else 30
+            interval, hidden = 0.1 if sys.stderr.isatty() else 30, not is_first_process()
             options = {"unit_scale": True, "smoothing": 0, "delay": 0, "miniters": 0, "mininterval": interval}
-            self._bar = tqdm(total=tokens + self.tokens_left(), bar_format=BAR, disable=self._hidden, **options)
+            self._bar = tqdm(total=tokens + self.tokens_left(), bar_format=BAR, disable=hidden, **options)
         self._bar.total = self._bar.n + tokens + self.tokens_left()
         self._bar.set_description_str(f"{self._title or 'preparing'}; {self._read:,} read", refresh=False)
         self._bar.update(tokens)
@@ -400,13 +366,11 @@ def is_first_process() -> bool:
 
 def _on_first_process(action: Callable[[], Result]) -> Result:
     """Run `action` once, and give every process its result or its error. A model must have been loaded."""
-    outcome: list[Result | R2TError | None] = [None]
-    if is_first_process():
-        try:
-            outcome = [action()]
-        except R2TError as error:
-            outcome = [error]
-    (result,) = broadcast_object_list(outcome)
+    try:
+        outcome: object = action() if is_first_process() else None
+    except R2TError as error:
+        outcome = error
+    (result,) = broadcast_object_list([outcome])
     if isinstance(result, R2TError):
         raise result
     return result
@@ -426,11 +390,9 @@ def _locked(folder: Path) -> Iterator[None]:
     with file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError) as error:
+            raise R2TError(f"Another study is running in {folder}. Wait for it, or use another --output.") from error
         except OSError as error:
-            if error.errno in (errno.EAGAIN, errno.EACCES):
-                raise R2TError(
-                    f"Another study is running in {folder}. Wait for it, or give --output another folder."
-                ) from error
             raise R2TError(
                 f"The file system of {folder} has no locks ({error.strerror}), without which two studies could mix "
                 "their results and damage the cache. Give --output a folder on another disk, or mount it with locks."

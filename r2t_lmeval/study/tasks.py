@@ -30,6 +30,8 @@ from r2t_lmeval.method.rotation import Rotation
 from r2t_lmeval.method.rotation_file import Source
 from r2t_lmeval.study.options import RunOptions, TaskSpec
 
+KeptTraces = tuple[Traces, list[Instance]]  # With their problems.
+
 
 @dataclass(frozen=True, eq=False)
 class LoadedTask:
@@ -79,7 +81,7 @@ def load_all(specs: Sequence[TaskSpec], options: RunOptions, *, groups: bool = F
     """Return each single task that `specs` name. No two have the same label."""
     loaded: dict[str, LoadedTask] = {}
     for spec in specs:
-        for name, task in load_tasks(spec, options, groups=groups).items():
+        for name, task in _load_tasks(spec, options, groups).items():
             single = replace(spec, task=name)
             if single.label in loaded:
                 raise R2TError(
@@ -90,7 +92,7 @@ def load_all(specs: Sequence[TaskSpec], options: RunOptions, *, groups: bool = F
     return list(loaded.values())
 
 
-def load_tasks(spec: TaskSpec, options: RunOptions, *, groups: bool = False) -> dict[str, Task]:
+def _load_tasks(spec: TaskSpec, options: RunOptions, groups: bool) -> dict[str, Task]:
     """Return the tasks that `spec` names (several, for a tag or group), set up and checked."""
     python_seed, numpy_seed, torch_seed, fewshot_seed = options.seed
     random.seed(python_seed)
@@ -128,12 +130,6 @@ def _manager(include_path: str | None, metadata: str, *, built_in: bool) -> Task
     return TaskManager(include_path=paths, include_defaults=built_in, metadata=json.loads(metadata))
 
 
-@dataclass(frozen=True)
-class KeptTraces:
-    traces: Traces
-    instances: list[Instance]  # Their problems.
-
-
 def grading_metric(loaded: LoadedTask) -> str:
     """The task's first metric that scores each problem, higher being better."""
     for name, aggregation in loaded.task.aggregation().items():
@@ -147,7 +143,11 @@ def collect_traces(
 ) -> KeptTraces:
     """Generate, in reasoning mode and unprimed, the first sample of `count` problems of each task."""
     begin_run(model, tasks)
-    chosen = [(loaded, instance) for loaded in tasks for instance in _choose_problems(model, loaded, count)]
+    chosen = []
+    for loaded in tasks:
+        shuffled = sorted((digest(loaded.options.seed[2], index), index) for index in range(loaded.problems))
+        loaded.task.set_config("repeats", 1)
+        chosen += [(loaded, each) for each in loaded.instances(model, sorted(index for _, index in shuffled[:count]))]
     completions, are_right = zip(*_try_problems(model, chosen), strict=True)
     kept = keep_traces(completions, are_right, kind, model.builder.delimiters)
 
@@ -157,21 +157,14 @@ def collect_traces(
         wordings = sorted({question.origin.wording for question in questions_of(loaded.task)})
         sources.append(Source(loaded.spec.label, loaded.benchmark, len(tried), len(tried.intersection(kept)), wordings))
     embeddings = np.array([completions[index].thinking_embedding for index in kept])
-    return KeptTraces(
-        Traces(model.pipeline.model.name, kind, embeddings, sources), [chosen[index][1] for index in kept]
-    )
+    return Traces(model.pipeline.model.name, kind, embeddings, sources), [chosen[index][1] for index in kept]
 
 
 def fit_rotation(model: PrimedLM, kept: KeptTraces, settings: str = "") -> Rotation:
     """Pair the traces with e_in of `model`, in the mode that it is set to."""
-    rotation = fit_pairs(model.pipeline, model.builder, model.prompts(kept.instances), kept.traces, settings)
+    traces, instances = kept
+    rotation = fit_pairs(model.pipeline, model.builder, model.prompts(instances), traces, settings)
     return broadcast_object_list([rotation])[0]  # Other hardware would round differently.
-
-
-def _choose_problems(model: PrimedLM, loaded: LoadedTask, count: int | None) -> list[Instance]:
-    shuffled = sorted(range(loaded.problems), key=lambda index: digest(loaded.options.seed[2], index))
-    loaded.task.set_config("repeats", 1)
-    return loaded.instances(model, sorted(shuffled[:count]))
 
 
 def _try_problems(model: PrimedLM, chosen: Sequence[tuple[LoadedTask, Instance]]) -> list[tuple[Completion, bool]]:
@@ -186,8 +179,7 @@ def _try_problems(model: PrimedLM, chosen: Sequence[tuple[LoadedTask, Instance]]
         own = {index: chosen[index][1] for index in share if chosen[index][0] is loaded}
         for index, is_right in zip(own, _grade(loaded, list(own.values())), strict=True):
             outcomes.append((index, (own[index].resps[0].completion, is_right)))
-    by_index = dict(gather_object(outcomes))
-    return [by_index[index] for index in range(len(chosen))]
+    return [outcome for _, outcome in sorted(gather_object(outcomes), key=lambda each: each[0])]
 
 
 def _grade(loaded: LoadedTask, instances: Sequence[Instance]) -> list[bool]:
@@ -212,7 +204,8 @@ def probed_tasks(tasks: Sequence[LoadedTask]) -> list[LoadedTask]:
 def probe(
     model: PrimedLM, tasks: Sequence[LoadedTask], methods: Mapping[str, Method], *, only_saved: bool = False
 ) -> dict[str, ProbeResult]:
-    """Try `methods` on the first problems of `tasks`, taken in turn. Their run must have begun."""
+    """Try the `methods` that have a think block on the first problems of `tasks`, whose run must have begun."""
+    methods = {name: method for name, method in methods.items() if method.spec.has_block}
     if not methods:
         return {}
     by_task = [each.instances(model, list(range(min(PROBLEMS, each.problems)))) for each in probed_tasks(tasks)]

@@ -70,7 +70,7 @@ def test_a_cells_command_gives_its_answers_whatever_its_condition_sets(tmp_path,
 
     entries = [
         {"name": "dots", "rotation": "none", "think_text": "..."},
-        {"name": "number", "think_text": "1.50"},
+        {"name": "number", "answer_text": "1.50"},
         {"name": "told", "system_instruction": "Be brief.", "gen_kwargs": {"temperature": 2.0, "max_gen_toks": 9}},
     ]
     assert run_study(tmp_path, conditions=entries, system_instruction="Be right.", run_derailed=True) == 0
@@ -152,7 +152,7 @@ def test_a_task_that_begins_the_answer_is_primed(tmp_path, stock_tasks):
     ("changes", "message"),
     [
         ({"conditions": [{"rotation": "none", "think_budget": 0}]}, "think_budget=0 is not valid"),
-        ({"conditions": [{"waits": 1, "wait_text": "No </think>"}]}, "wait_text replaces"),
+        ({"conditions": [{"waits": 1, "wait_text": "No </think>"}]}, "replaces a closer"),
         ({"conditions": [{"gen_kwargs": {"topp": 1}}]}, "Did you mean 'top_p'"),
         ({"rotation": None, "hold_out": "problem", "drop_outliers": 10_000}, "drop_outliers must be"),
         ({"tasks": ["local_prefix"], "include_path": "tasks", "conditions": [{"layout": "open"}]}, "gen_prefix"),
@@ -193,9 +193,8 @@ def test_a_treatment_that_makes_base_think_stays_in_base_mode(tmp_path, checkpoi
     assert (cells_of(tmp_path)["cot"].mode, cells_of(tmp_path)["cot"].status) == ("base", "finished")
 
 
-def test_a_quantised_checkpoint_is_fingerprinted_once_for_each_load(tmp_path, checkpoint, monkeypatch):
-    layers = pytest.importorskip("bitsandbytes.nn.modules")
-    monkeypatch.setattr(layers, "has_avx512bf16", lambda: False)  # As on a GPU. Such a CPU repacks the weights once.
+def test_a_quantised_checkpoint_is_fingerprinted_once_for_each_load(tmp_path, checkpoint):
+    pytest.importorskip("bitsandbytes")
     model, opened = checkpoint("qwen3"), []
     load = transformers.Qwen3ForCausalLM.from_pretrained.__func__
 

@@ -64,6 +64,7 @@ def test_sweeps_multiply_and_what_repeats_a_condition_is_dropped(tmp_path):
         ({"rotation": "none", "controls": ["mean"]}, "name a rotation"),
         ({"answer_text": ["So", "Thus"]}, "must be text"),
         ({"think_text": "Done."}, "Unknown key 'think_text'"),
+        ({"rotation": "none", "conditions": [{"name": "R2T", "waits": 1}]}, "a `name` of its own"),
         ({"model": None}, "pass --model"),
         ({"conditions": [{"scale": list(range(99)), "max_pairs": list(range(2, 99))}]}, "the limit is"),
         ({"modes": ["bass"]}, "Did you mean 'base'"),

@@ -42,7 +42,7 @@ def test_a_dry_run_takes_lengths_from_what_is_finished_and_a_run_shows_one_bar(t
 
 
 def test_a_finished_job_corrects_what_is_expected_of_its_kind():
-    progress = StudyProgress(hidden=True)
+    progress = StudyProgress()
     for key, kind in [("baseline", "sums"), ("R2T", "sums"), ("other", "digits")]:
         progress.expect(key, kind, 2, 100)
     with progress.running("baseline", "", processes=1):
@@ -54,6 +54,16 @@ def test_a_finished_job_corrects_what_is_expected_of_its_kind():
         assert progress.tokens_left() == 2 * 10 + 2 * 100
         progress.advance(1000)
         assert progress.tokens_left() > 2 * 100
+
+
+def test_the_bar_moves_while_prompts_are_read(capsys):
+    progress = StudyProgress()
+    progress.expect("baseline", "sums", 2, 100)
+    progress.read(1000)
+    with progress.running("baseline", "sums, Base", processes=1):
+        progress.read(234)
+        progress.close()
+    assert re.search(r"0.00 of about 200 tokens, . left: sums, Base; 1,234 read", capsys.readouterr().err)
 
 
 def test_tasks_can_be_named_and_have_metadata_of_their_own(tmp_path, capsys):

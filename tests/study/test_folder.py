@@ -12,6 +12,7 @@ from studies import PROBLEMS, cells_of, no_report, output_of, probe_finds, run_s
 
 from r2t_lmeval.analysis.manifest import Manifest
 from r2t_lmeval.cli import main
+from r2t_lmeval.method.probe import ProbeResult
 from r2t_lmeval.study.run import CellRun
 
 pytestmark = pytest.mark.usefixtures("quick_harness")
@@ -138,6 +139,26 @@ def test_a_stock_task_with_shots_is_known_to_have_nothing_left_to_generate(tmp_p
         assert run_study(tmp_path, **changes) == 0
     assert Manifest.load(tmp_path / "out").probes["base"]["R2T"].derailed
     assert (requests, cells_of(tmp_path)["R2T"].status) == ([], "finished")
+
+
+@without_report
+def test_findings_that_only_the_manifest_holds_are_kept_until_the_probe_runs_again(tmp_path):
+    released = ProbeResult(derailed=True, thinks=False, surprise=7.0, norm=1.0, token_norm=1.0, first_words=["!!!"])
+    with mock.patch("r2t_lmeval.study.run.probe", return_value={"R2T": released}):
+        assert run_study(tmp_path, run_derailed=True, limit=2) == 0
+    assert run_study(tmp_path, limit=2) == 0
+    assert Manifest.load(tmp_path / "out").probes == {"base": {"R2T": released}}
+    assert run_study(tmp_path, limit=3) == 0
+    assert not Manifest.load(tmp_path / "out").probes["base"]["R2T"].derailed
+
+
+@without_report
+def test_a_model_that_cannot_be_identified_never_keeps_an_old_cell(tmp_path):
+    with mock.patch("r2t_lmeval.engines.identity._custom_code", return_value="theirs.Layer"):
+        for _ in range(2):
+            with tiny.generated() as requests:
+                assert run_study(tmp_path, rotation="none", limit=2) == 0
+            assert len(requests) == 2
 
 
 @pytest.mark.parametrize(

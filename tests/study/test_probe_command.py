@@ -1,10 +1,13 @@
 import json
+from unittest import mock
 
 import pytest
 import tiny
+from studies import probe_finds
 
 from r2t_lmeval import Rotation
 from r2t_lmeval.cli import main
+from r2t_lmeval.method import probe as probing
 
 NAMES = ["rotated", "soft", "mean", "input", "random", "shuffled", "empty"]
 
@@ -59,3 +62,22 @@ def test_what_cannot_be_probed_is_refused_before_the_weights_load(probe, tmp_pat
     assert "Did you mean 'open'" in probe("--model_args", "layout=opn")
     assert "Drop rotation" in probe("--model_args", "rotation=x")
     assert "vllm" in probe("--backend", "vllm", "--model_args", "engine=paged")
+
+
+def test_each_primers_state_measures_worst_text_and_repair_are_shown(probe):
+    sink = {"sink": 0.91, "drop_outliers": 32, "first_words": ["+3+3+3+3", "Fine."]}
+    verdicts = {"rotated": {"derailed": True, "kl": 7.25, **sink}, "mean": {"disturbed": True, "kl": 0.31}}
+    with probe_finds(lambda spec: verdicts.get(spec.primer, {})), mock.patch.object(probing, "_repair", lambda *_: 32):
+        printed = probe()
+    rows = {line.split()[0]: line.split()[1:] for line in printed.splitlines()[3:10]}
+    assert (rows["rotated"][:4], rows["rotated"][-1]) == (["derailed", "no", "7.25", "0.91"], "+3+3+3+3")
+    assert (rows["mean"][:3], rows["random"][0]) == (["disturbed", "no", "0.31"], "fluent")
+    assert "The mean primer disturbs the model" in printed
+    assert "drop_outliers=32 removes that" in " ".join(printed.split())
+
+
+def test_drop_outliers_changes_every_vector_and_json_has_its_kl(probe):
+    usual, dropped = (json.loads(probe("--json", "--model_args", f"drop_outliers={count}")) for count in (0, 100))
+    changed = [name for name in NAMES if usual["primers"][name]["kl"] != dropped["primers"][name]["kl"]]
+    assert set(changed) >= set(NAMES) - {"empty"}
+    assert "drop_outliers must be" in probe("--model_args", "drop_outliers=9999")
