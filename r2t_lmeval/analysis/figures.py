@@ -125,6 +125,7 @@ def _budget(findings: Findings, points: pd.DataFrame) -> Figure:
             axes.set_xscale("log", base=2)
             axes.xaxis.set_major_formatter("{x:,.0f}")
             axes.minorticks_off()
+            axes.locator_params("y", nbins=4, steps=[1, 2, 5, 10])
             place = [task, study] if len(findings.studies) > 1 else [task]
             axes.set_title(", ".join([*map(_label, place), mode.capitalize()]), y=1)
             axes.grid()

@@ -23,8 +23,7 @@ Json = dict[str, Any]
 
 RESULTS_LIMIT = 256 * MEGABYTE
 QUOTED_TEXT = 500_000  # Characters, for all that a report quotes of one task.
-LONGEST_QUOTE, SHORTEST_QUOTE = 6000, 300
-TEXTS = ["prompt", "gold", "extracted", "answer", "trace"]
+LONGEST_QUOTE, SHORTEST_QUOTE, LONGEST_TITLE = 6000, 300, 100
 RERUN = "Copy the folder again, or repeat the run."
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
 # `--output_path NAME.json` writes NAME_DATE.json in place of results_DATE.json.
@@ -195,9 +194,7 @@ class TaskRun:
                     f"The values of {metric} in {self.path} do not average to the {reported} in the results file, "
                     f"so one of the two has been changed. {RERUN}"
                 )
-        table = pd.DataFrame(sorted(rows, key=lambda row: row["doc_id"]), dtype=object)
-        texts = table.columns.intersection(["title", *TEXTS])  # Inferring their type would copy them all.
-        return pd.concat([table.drop(columns=texts).infer_objects(), table[texts]], axis=1)
+        return pd.DataFrame(sorted(rows, key=lambda row: row["doc_id"]))
 
     def _rows(self, line: Json, offset: int, longest: float) -> Iterator[Json]:
         """A row for each sample that a line's score rests on. What the run did not log is NaN."""
@@ -211,7 +208,8 @@ class TaskRun:
         shared |= {"responses_hash": hash(tuple(responses)), "filtered_hash": hash(str(filtered))} if not graded else {}
         if longest:
             doc = line["doc"]
-            shared["title"] = str(doc.get("problem") or doc.get("question") or prompt)[:SHORTEST_QUOTE]
+            title = str(doc.get("problem") or doc.get("question") or prompt)
+            shared["title"] = title if len(title) <= LONGEST_TITLE else f"{title[:LONGEST_TITLE]}..."
             shared["prompt"] = _clipped(str(doc.get("prompt") or prompt), longest)
             shared["gold"] = _clipped(str(line["target"]), longest)
         for index, response in enumerate(responses):

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from r2t_lmeval.analysis.manifest import BASELINE, FILE_NAME, R2T, Cell, Manifest, condition_name
-from r2t_lmeval.analysis.runs import TEXTS, Json, Run, TaskRun, arguments_text, find_results, load_run
+from r2t_lmeval.analysis.runs import Json, Run, TaskRun, arguments_text, find_results, load_run
 from r2t_lmeval.analysis.statistics import DECIMALS, Estimate, are_fractions, estimate_score
 from r2t_lmeval.engines.settings import CURVE_BUDGETS
 from r2t_lmeval.errors import R2TError
@@ -23,6 +23,7 @@ FAULTS = "environment_faults"
 COSTS = ("tokens", "truncated", FAULTS)  # Logged beside the score. Lower is better.
 SHARES = ["truncated", "traced", "forced", "empty", "unboxed"]
 COLUMNS = ["study", "model", "task", "mode", "condition", "problem", "doc_id", "sample", "score", "tokens", *SHARES]
+TEXTS = ["prompt", "gold", "extracted", "answer", "trace"]
 PLAIN_R2T = MethodSpec().model_dump() | {"solver": "nearest", "pairs": "examples", "traces": "correct"}
 
 
@@ -131,7 +132,8 @@ class Arm:
 
     def budget_curve(self) -> Iterator[tuple[float, float, bool]]:
         """Each budget up to the run's own, the score at it, and whether that is exact and not a lower bound."""
-        tokens, scores, logged = (self.samples[name].to_numpy() for name in ("tokens", "score", "right_when_cut"))
+        columns = ["tokens", "score", "truncated", "right_when_cut"]
+        tokens, scores, truncated, logged = (self.samples[name].to_numpy() for name in columns)
         record = self.task and self.task.run.record
         settings = record.sampling.get(self.cell.lm_eval_task, {}) if record else {}
         limit = max(settings.get("max_gen_toks", 0) + settings.get("max_trace_toks", 0), int(tokens.max()))
@@ -140,7 +142,7 @@ class Arm:
             right_anyway = [budget in (budgets or ()) for budgets in logged[cut]]
             score = self._weights[~cut] @ scores[~cut] + self._weights[cut] @ right_anyway
             # A stock task's own limit on the answer can end a sample that a run with this budget would continue.
-            might_differ = cut | ((self.samples["truncated"].to_numpy() == 1) & (budget < limit))
+            might_differ = cut | ((truncated == 1) & (budget < limit))
             yield budget, round(float(score), DECIMALS), None not in logged[might_differ].tolist()
 
     def majority_votes(self) -> Iterator[tuple[int, float, float]]:
