@@ -84,8 +84,7 @@ class Pair:
         """The same for one model under any name."""
         return (self.treated.task and self.treated.task.run.identity["weights"]) or self.treated.model
 
-    def notes(self) -> Iterator[str]:
-        yield from (f"No verdict, as {confound.summary}: {confound.detail}" for confound in self.confounds)
+    def caveats(self) -> Iterator[str]:
         if self.intended:
             yield f"Part of the treatment: {', '.join(confound.summary for confound in self.intended)}."
         if not self.generative:
@@ -188,34 +187,37 @@ class Contrast:
         """The verdict, or what stands in its place."""
         return self.verdict or (", ".join(self.left_out) if self.pooled else self.pairs[0].obstacle)
 
-    def notes(self) -> Iterator[str]:
+    def notes(self) -> list[str]:
+        return [*self.caveats(), *self.remarks()]
+
+    def caveats(self) -> Iterator[str]:
+        """What the row's figures cover."""
         if self.effect and self.pooled:
             for reason, pairs in self.left_out.items():
                 yield f"Without {len(pairs)} of its {len(self.pairs)} rows ({reason})."
         elif self.effect:
-            yield from self.pairs[0].notes()
-        yield from self.remarks()
+            yield from self.pairs[0].caveats()
 
     def remarks(self) -> Iterator[str]:
-        """What must be read with the verdict: why it is unclear, and what else became of the samples."""
+        """What must be read with the verdict: why it is missing or unclear, and what else became of the samples."""
         if self.effect is None:
             return
+        yield from (f"No verdict, as {each.summary}: {each.detail}" for each in self.used[0].confounds)
         before, after = self.means
-        is_one_mode = self.baseline.cell.mode == self.treated.cell.mode
+        on_baseline = self.baseline.cell.key[1:] == (self.treated.cell.mode, BASELINE)
         if self.verdict == UNCLEAR and self.effect.p <= ALPHA:
             yield "The interval excludes zero, but Holm's correction for the other rows leaves it without a verdict."
         if not any(self.won_and_lost):
             yield "No problem's score changed."
-        if self.is_fraction and self.used[0].higher_is_better and before["score"] >= CEILING:
-            name = "The baseline" if is_one_mode and self.baseline.cell.condition == BASELINE else self.baseline.name
-            yield f"{name} is at its ceiling ({percent(before['score'])}), which leaves little room for a gain."
+        if on_baseline and self.is_fraction and self.used[0].higher_is_better and before["score"] >= CEILING:
+            yield f"The baseline is at its ceiling ({percent(before['score'])}), which leaves little room for a gain."
         shares = {name: (before.get(name), after.get(name)) for name in OUTCOMES}
         change = after.get("traced", math.nan) - before.get("traced", math.nan)
         if not abs(change) >= NOTABLE:  # Thinking is notable only where it is known to have changed.
             del shares["traced"]
-        elif is_one_mode and before["traced"] >= 0.5 and after["traced"] < before["traced"] / 2:
+        elif on_baseline and before["traced"] >= 0.5 and after["traced"] < before["traced"] / 2:
             yield "The model largely stopped thinking."
-        elif is_one_mode and before["traced"] < after["traced"] / 2:
+        elif on_baseline and before["traced"] < after["traced"] / 2:
             yield "The model started thinking."
         notable = [
             f"{percent(second)} {OUTCOMES[name]} (against {percent(first)})"
@@ -384,5 +386,5 @@ def _record(contrast: Contrast) -> Json:
             key: {role: sides[role].get(key) for role in sides}
             for key in ("samples", "merged", "tokens", *SHARES, FAULTS)
         },
-        "notes": list(contrast.notes()),
+        "notes": contrast.notes(),
     }

@@ -127,11 +127,11 @@ def _budget(findings: Findings, points: pd.DataFrame) -> Figure:
             axes.minorticks_off()
             axes.locator_params("y", nbins=4, steps=[1, 2, 5, 10])
             place = [task, study] if len(findings.studies) > 1 else [task]
-            axes.set_title(", ".join([*map(_label, place), mode.capitalize()]), y=1)
+            axes.set_title(", ".join([*map(_label, place), mode.capitalize()]), y=1.02)
             axes.grid()
         row[0].set_ylabel("Accuracy, %")
-        if (here["score"] > 0).any():  # The budgets that no answer fits in show nothing.
-            row[0].set_xlim(left=max(here[here["score"] > 0]["budget"].min() / 2, 1))
+        # The budgets that no answer fits in show nothing.
+        row[0].set_xlim(left=max(row[0].get_xlim()[0], here[here["score"] > 0]["budget"].min() / 2))
     for axes in panels[-1]:
         axes.set_xlabel("Token budget")
     figure.legend(keys.values(), keys, loc="lower center", ncols=3)
@@ -146,7 +146,8 @@ def _plot_curve(axes: Axes, points: pd.DataFrame, name: str, colour: str, *, is_
         votes = points[points["condition"] == f"{name} maj@" + points["votes"].astype(str)]
         axes.plot(votes["budget"], 100 * votes["score"], "s--", color=colour, markersize=4, linewidth=0.8)
         for k, tokens, score in votes[["votes", "budget", "score"]].itertuples(index=False):
-            axes.annotate(f"@{k}", (tokens, 100 * score), (3, -9), textcoords="offset points", size=7, color=colour)
+            offset = (-5, 5) if colour == BLUE else (-5, -11)
+            axes.annotate(f"@{k}", (tokens, 100 * score), offset, textcoords="offset points", size=7, color=colour)
 
 
 def _geometry(cosines: pd.DataFrame) -> Figure:

@@ -28,7 +28,11 @@ from r2t_lmeval.runtime import garbage_collection_paused
 
 RESPONSES_LIMIT = 4 * MEGABYTE  # For all the quoted text of the main page. Each cell's own page has the rest.
 MOST_FLIPS = 50
-MOST_COLUMNS = 4  # Of tasks, in the terminal.
+TERMINAL_WIDTH = 120
+CAPTION = (
+    "Differences are in points, with 95% intervals paired over problems. Verdicts use Holm's p at 5%. "
+    "Detects is the true difference that would be found with 80% power."
+)
 COSINES = ("input_conicity", "thinking_conicity", "isa")
 TITLES = {
     "pooled": "R2T minus the baseline, pooled",
@@ -85,16 +89,7 @@ def report_folders(folders: Sequence[Path], output: Path) -> str:
     contents: dict[str, bytes | str] = {name: tables.to_csv(rows) for name, rows in spreadsheets.items() if rows}
     for name, formats in drawings.items():
         contents |= {files.FIGURE.format(name, kind): content for kind, content in formats.items()}
-    models = tables.listed(dict.fromkeys(short_name(arm.model) for arm in findings.arms))
-    # LaTeX could not set every word that a probed model writes.
-    latex = {
-        name: replace(table, title=f"{table.title} ({models})").to_latex()
-        for name, table in shown.items()
-        if name != "probe"
-    }
-    preamble = "% Needs \\usepackage{booktabs}. With graphicx, wide tables shrink to fit.\n"
-    contents |= {files.TABLE_TEX.format(name): f"{preamble}{table}\n" for name, table in latex.items()}
-    contents[files.TEX] = preamble + "\n\n".join(latex.values()) + "\n"
+    contents |= _latex_files(findings, shown)
     main = [each for each in findings.families["differences"] if each.effect]
     page = TEMPLATES.get_template("report.html.j2").render(
         title=title,
@@ -113,7 +108,19 @@ def report_folders(folders: Sequence[Path], output: Path) -> str:
     for name, content in contents.items():
         write_atomically(output / name, content)
     heading, ending = "\n".join(map(paragraph, [title, *notes])), f"Full report: {one_line(str(output / files.PAGE))}"
-    return "\n\n".join([heading, *map(paragraph, conclusion), _summary_table(findings).to_text(), ending])
+    return "\n\n".join([heading, *map(paragraph, conclusion), _terminal_table(findings), ending])
+
+
+def _latex_files(findings: Findings, shown: dict[str, Table]) -> dict[str, str]:
+    """A file for each table, and one with them all. LaTeX could not set every word that a probed model writes."""
+    models = tables.listed(dict.fromkeys(short_name(arm.model) for arm in findings.arms))
+    latex = {}
+    for label, table in ((label, table) for label, table in shown.items() if label != "probe"):
+        captioned = replace(table, title=f"{table.title} ({models})", notes=[CAPTION] * (label in TITLES) + table.notes)
+        latex[files.TABLE_TEX.format(label)] = captioned.to_latex()
+    latex[files.TEX] = "\n\n".join(latex.values())
+    preamble = r"% Needs \usepackage{booktabs}. With graphicx, wide tables shrink to fit."
+    return {name: f"{preamble}\n{text}\n" for name, text in latex.items()}
 
 
 def _tables(findings: Findings, geometry: Geometry) -> Iterator[Table]:
@@ -212,19 +219,20 @@ def _score_notes(arms: Sequence[Arm]) -> Iterator[str]:
 
 
 def _contrast_table(findings: Findings, label: str) -> Table:
-    rows, notes = [], []
+    rows, named = [], []
     for contrast in findings.families[label]:
         part = {"Group" if contrast.is_group else "Study": contrast.part} if contrast.part else {}
         row = (part if contrast.pooled else findings.labels(contrast.treated)) | {"Condition": contrast.treated.name}
         row |= {"Control": contrast.baseline.label} if label.endswith("controls") else {}
-        notes.append((", ".join(row.values()), contrast.notes()))
+        named.append((", ".join(row.values()), contrast))
         row |= {"Problems": f"{contrast.effect.n:,}" if contrast.effect else MISSING} if contrast.pooled else {}
         if label.endswith(("headline", "groups")):
             before, after = contrast.means
             row["Acc %"] = f"{number(after.get('score'))} vs {number(before.get('score'))}"
             row["Tok"] = f"{whole(after.get('tokens'))} vs {whole(before.get('tokens'))}"
         rows.append(row | contrast.cells())
-    return Table.of(TITLES[label], rows, label, tables.grouped_notes(notes))
+    table = Table.of(TITLES[label], rows, label, tables.grouped_notes((name, each.caveats()) for name, each in named))
+    return replace(table, remarks=tables.grouped_notes((name, each.remarks()) for name, each in named))
 
 
 def _cell_table(findings: Findings) -> Table:
@@ -264,11 +272,11 @@ def _phrase_table(findings: Findings) -> Table:
     return Table.of("Self-correcting phrases per thousand tokens", rows, "phrases", [note])
 
 
-def _summary_table(findings: Findings) -> Table:
-    """For the terminal: a row for every condition, and for every group of tasks under each."""
+def _terminal_table(findings: Findings) -> str:
+    """A row for every condition and every group of tasks, with a column for each task if there is room."""
     families = findings.families
     by_task = {
-        labels: {name: arm.estimate.mean for name, arm in arms.items() if _is_accuracy(arm)}
+        ", ".join(labels): {name: arm.estimate.mean for name, arm in arms.items() if _is_accuracy(arm)}
         for labels, arms in _grid(findings).items()
     }
     pools = {each.treated.name: each for each in families["pooled"] + families["pooled-conditions"]}
@@ -279,10 +287,9 @@ def _summary_table(findings: Findings) -> Table:
 
     def row(name: str, means: dict[str, float], contrast: Contrast | None) -> dict[str, str]:
         cells = {"Condition": name, "Acc %": number(means.get("score"))}
-        if 1 < len(by_task) <= MOST_COLUMNS and not families["groups"]:
-            cells |= {", ".join(labels): number(scores.get(name)) for labels, scores in by_task.items()}
+        cells |= {task: number(scores.get(name)) for task, scores in by_task.items()}
         effect = contrast.cells() if contrast else {}
-        cells["Tokens"] = whole(means.get("tokens"))
+        cells["Tok"] = whole(means.get("tokens"))
         return cells | {column: effect.get(column, "") for column in ("Difference [95%]", "Verdict")}
 
     rows = []
@@ -290,7 +297,11 @@ def _summary_table(findings: Findings) -> Table:
         own = pd.DataFrame(arm.means for arm in findings.arms if arm.name == name and _is_accuracy(arm))
         rows.append(row(name, pooled.get(name) or own.mean().to_dict(), pools.get(name)))
     rows += [row(f"{each.part}: {each.treated.name}", each.means[1], each) for each in families["groups"]]
-    return Table.of("Mean accuracy, tokens per sample, and the pooled difference from the baseline", rows)
+    title = "Mean accuracy, tokens per sample, and the pooled difference from the baseline"
+    text = Table.of(title, rows).to_text()
+    if len(by_task) > 1 and not families["groups"] and max(map(len, text.splitlines())) <= TERMINAL_WIDTH:
+        return text
+    return Table.of(title, [{name: row[name] for name in row if name not in by_task} for row in rows]).to_text()
 
 
 def _measure_geometry(findings: Findings) -> Geometry:

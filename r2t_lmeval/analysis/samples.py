@@ -156,7 +156,8 @@ class Arm:
             leading = (support == support.max(axis=1, keepdims=True)) & (support > 0)
             # A tie scores what a random choice among the leaders would.
             results = (right * leading).sum(axis=1) / leading.sum(axis=1).clip(min=1)
-            yield k, k * self.means["tokens"], float(np.average(results, weights=self._weights[voting][::k]))
+            score = np.average(results, weights=self._weights[voting][::k])
+            yield k, k * self.means["tokens"], round(float(score), DECIMALS)
 
     @cached_property
     def _weights(self) -> np.ndarray:

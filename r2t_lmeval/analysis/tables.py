@@ -63,6 +63,7 @@ class Table:
     label: str = ""  # For \ref{tab:r2t-LABEL}, and the page's anchor.
     links: dict[tuple[int, int], str] = field(default_factory=dict)  # On the page, by row and column.
     groups: list[tuple[str, int]] = field(default_factory=list)  # A line above the header: names, and their widths.
+    remarks: list[str] = field(default_factory=list)  # Notes for the page alone, which would clutter a caption.
 
     @classmethod
     def of(cls, title: str, rows: Sequence[dict[str, str]], label: str = "", notes: Iterable[str] = ()) -> "Table":

@@ -4,9 +4,11 @@ import json
 import shutil
 import sys
 
+import pandas as pd
 import pytest
 import tiny
 
+from r2t_lmeval import load
 from r2t_lmeval.cli import main
 
 pytestmark = pytest.mark.slow
@@ -92,3 +94,23 @@ def test_a_stock_task_with_repeated_problems_and_samples(lm_eval, compare, tmp_p
     row, confounds = compare(lm_eval("stock", "hf", CUT, *flags(r"(\d+)")), ours)
     assert (row["n"], row["merged"]["treated"], row["samples"]["treated"], confounds) == (4, 8, 1, [])
     assert compare(lm_eval("filtered", "hf-r2t", "rotation=none", *flags(r"(\d)")), ours)[1] == ["grading differs"]
+
+
+SUMS = ["--tasks", "r2t_custom", "--metadata", json.dumps({"problems": tiny.DEMO_PROBLEMS["sums"]}), "--limit", "12"]
+
+
+def test_another_config_is_another_model(lm_eval, compare):
+    flags = [*SUMS, "--gen_kwargs", "max_gen_toks=8"]
+    changed = lm_eval("changed", "hf-r2t", "rotation=none,rms_norm_eps=0.01", *flags)
+    row, confounds = compare(changed, lm_eval("primed", "hf-r2t", PRIMED, *flags))
+    assert confounds == ["models differ"]
+    assert "rms_norm_eps is 0.01" in row["confounds"][0]["detail"]
+
+
+def test_a_point_of_the_budget_curve_is_a_real_run_at_that_budget(lm_eval, tmp_path):
+    whole, cut = (lm_eval(str(n), "hf-r2t", PRIMED, *SUMS, "--gen_kwargs", f"max_gen_toks={n}") for n in (128, 64))
+    assert main(["report", str(whole), "--output", str(tmp_path / "report")]) == 0
+    point = pd.read_csv(tmp_path / "report/figures/budget.csv").set_index("budget").loc[64]
+    assert (point["condition"], point["exact"]) == ("R2T", True)
+    assert 0 < point["score"] == pytest.approx(load(cut)["score"].mean())
+    assert point["score"] < load(whole)["score"].mean()
