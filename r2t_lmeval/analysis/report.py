@@ -350,7 +350,7 @@ def _cell_records(findings: Findings, cosines: list[Json]) -> Iterator[Json]:
             "mode": (task and task.run.mode) or cell.mode,
             "status": arm.status,
             "arguments": arguments_text(arm.arguments),
-            "hold_out": arm.arguments.get("hold_out") or arm.study.manifest.hold_out,
+            "hold_out": arm.arguments.get("hold_out"),
             **{name: measures.get(name) for name in ("traced", "merged")},
             "paper_score": arm.paper["acc"] / 100 if "acc" in arm.paper else None,
             "paper_tokens": arm.paper.get("tokens"),

@@ -161,6 +161,7 @@ def test_two_seeds_of_one_model_are_more_samples_of_the_same_problems(tmp_path):
         ({"drop_outliers": 32}, "drop_outliers=32"),
         ({"traces": "wrong"}, "traces=wrong"),
         ({"think_budget": 64}, "think_budget=64"),
+        ({"hold_out": "problem"}, "hold_out=problem"),
     ],
 )
 def test_an_altered_r2t_is_labelled_and_pooled_apart(tmp_path, recorded, label):

@@ -11,7 +11,7 @@ from urllib.parse import unquote
 import numpy as np
 import pytest
 import yaml
-from compared_runs import edit_results
+from compared_runs import edit_results, r2t
 from scipy import stats
 
 from benchmarks.simulated_studies import RECIPES
@@ -345,6 +345,16 @@ def test_environment_faults_and_merged_problems_are_shown_beside_the_scores(tmp_
     assert "environment faults: Base 3, Base+R2T 2" in text
     assert "20 problems x 2 samples" in text
     assert "1 were merged" in text
+
+
+def test_a_cap_on_the_rows_that_was_not_reached_is_reported_as_the_rows_used(tmp_path, no_figures):
+    baseline, rotated = cells_of(tmp_path)[:2]
+    outcomes = {"r2t_aime25": {"tokens": 2, "truncated": 0, "traced": 1, "rows_used": 60}}
+    edit_results(next((tmp_path / rotated.folder).rglob("results_*")), r2t(max_pairs=1000, tasks=outcomes))
+    text = build(tmp_path, [baseline, rotated.model_copy(update={"arguments": {"max_pairs": 1000}})])
+    assert "R2T (rows_used=60) helped" in text
+    assert "1000" not in (tmp_path / "table.tex").read_text()
+    assert csv_rows(tmp_path / "table.csv")[1]["rows_used"] == "60"
 
 
 def test_the_headline_sets_base_with_r2t_against_reasoning(tmp_path, no_figures):
