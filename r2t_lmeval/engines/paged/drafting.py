@@ -32,7 +32,7 @@ RARE_CHANCE = 0.6  # Too few guesses are surer than this to repay looking for th
 GPU_OVERHEAD = 0.7
 CPU_LAYER_OVERHEAD = 6e6  # Launching a layer's operations takes as long as reading this many weights.
 TENSOR_CORE_ROW_COST, GPU_ROW_COST = 0.004, 0.03
-CPU_ROW_COSTS: dict[type, float] = {PackingLinear: 0.09, Float32Linear: 0.2}
+CPU_ROW_COSTS: dict[type, float] = {PackingLinear: 0.06, Float32Linear: 0.2}
 PLAIN_ROW_COST = 0.5
 
 
