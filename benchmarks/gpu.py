@@ -99,7 +99,10 @@ def check(bench: Bench) -> None:
         cramped = EngineOptions("paged", draft_tokens=3, cache_tokens=520 if bench.rehearsal else 1400)
         runners: list[type[EagerRunner]] = [EagerRunner, bench.fastest_runner]
         for runner in dict.fromkeys(runners):
-            for label, options in [("plain", EngineOptions("paged")), ("drafting in a small cache", cramped)]:
+            for label, options in [
+                ("plain", EngineOptions("paged", draft_tokens=0)),
+                ("drafting in a small cache", cramped),
+            ]:
                 run = run_ours(model, tokenizer, requests, options, runner)
                 if run.tokens != expected:
                     raise InvalidRun(f"{shape}, {runner.__name__}, {label}: the tokens differ from those of generate.")

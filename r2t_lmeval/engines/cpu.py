@@ -7,7 +7,7 @@ import mmap
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, count
 
 import psutil
 import torch
@@ -34,7 +34,7 @@ class PackingLinear(nn.Module):
         self.in_features, self.out_features = layer.in_features, layer.out_features
         self.bias = None if layer.bias is None else layer.bias.data
         self._weight = layer.weight.data
-        self._calls = 0
+        self._calls = count(1)
         self._packed: object = None
 
     @property
@@ -43,8 +43,7 @@ class PackingLinear(nn.Module):
         return self._weight
 
     def forward(self, rows: torch.Tensor) -> torch.Tensor:
-        self._calls += 1
-        if self._calls == CALLS_BEFORE_PACKING:
+        if next(self._calls) == CALLS_BEFORE_PACKING:
             self.pack()
         return self._multiply(rows)
 

@@ -89,8 +89,8 @@ class Planner:
         self._smallest = MemoryPlan(1, max(self._longest_context, WIDEST_STEP), 0)  # A context is read in one pass.
         lengths = [len(request.context) + request.rules.budget for request in requests]
         reach = self._reach(max(lengths), free)
-        self.ends = [min(length, reach) for length in lengths]
-        self.limits = [end + self._overrun for end in self.ends]
+        self.budgets = [min(request.rules.budget, reach - len(request.context)) for request in requests]
+        self.limits = [min(length, reach) + self._overrun for length in lengths]
         self._least_pages = self._pages_alone(reach)
         self._least_cache = self._bytes_of(self._least_pages)
 
@@ -141,14 +141,14 @@ class Planner:
         def needed(length: int, slots: int = 1) -> int:
             return self._bytes_of(self._pages_alone(length)) + self._workspace(replace(self._smallest, slots=slots))
 
+        if needed(longest) <= free:
+            return longest
         least = min(longest, self._longest_context + LEAST_TOKENS)
         if needed(least) > free:
             raise Unsupported(
                 f"one sequence of {least:,} tokens needs {needed(least) / 2**30:.1f} GiB, and "
                 f"{max(free, 0) / 2**30:.1f} GiB is free (shorter prompts or a smaller model would fit)"
             )
-        if needed(longest) <= free:
-            return longest
         return max(bisect_right(range(longest), free, key=partial(needed, slots=TIGHT_SLOTS)) - 1, least)
 
     def _pages_alone(self, length: int) -> dict[int | None, int]:
@@ -299,7 +299,7 @@ def most_drafts(drafts: int | None) -> int:
 
 
 def _unfinished(states: States, planner: Planner) -> list[ScheduledSequence]:
-    sequences = map(ScheduledSequence, states, states.values(), planner.ends, planner.limits)
+    sequences = map(ScheduledSequence, states, states.values(), planner.budgets, planner.limits)
     return [sequence for sequence in sequences if not sequence.is_done]
 
 

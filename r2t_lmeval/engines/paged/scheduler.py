@@ -25,7 +25,7 @@ class ScheduledSequence:
 
     request: Request
     state: SequenceState
-    end: int  # It leaves at this length, with its context. That is short of its budget if the cache holds no more.
+    budget: int  # It leaves with this many tokens: fewer than its request allows, if the cache holds no more.
     limit: int  # The most positions it can ever use, since steps may be launched past its end.
     slot: int = -1
     reserved: int = 0  # Its pages reach this far.
@@ -41,7 +41,7 @@ class ScheduledSequence:
 
     @property
     def is_done(self) -> bool:
-        return bool(self.state.finish_reason) or len(self.context) + len(self.state.tokens) >= self.end
+        return bool(self.state.finish_reason) or len(self.state.tokens) >= self.budget
 
 
 @dataclass(frozen=True)
@@ -128,9 +128,9 @@ class Scheduler:
     def _append(self, sequence: ScheduledSequence, token: int, hidden: np.ndarray | None = None) -> bool:
         if sequence.state.append(token, hidden):
             self._listener.finish(sequence.request, sequence.state.completion())
-        if sequence.is_done:
+        if is_done := sequence.is_done:
             self._release(sequence)
-        return sequence.is_done
+        return is_done
 
     def _take_admissible(self) -> list[ScheduledSequence]:
         tables = self._cache.tables.values()

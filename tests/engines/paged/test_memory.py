@@ -79,14 +79,14 @@ def test_the_papers_job_is_accepted_on_a_card_that_holds_it(
     assert weights / 1e9 == pytest.approx(weights_gb, abs=0.1)
     free = (card_mib << 20) - CONTEXT_BYTES - weights - devices.RESERVE
     planner = planner_for(model, layer_shapes, [*[150] * 116, *[400] * 4], 32768, free)
-    assert max(planner.ends) == 400 + 32768
+    assert set(planner.budgets) == {32768}
     plan = planner.fit(planner.largest(256, None), free)
     assert plan.prefill_tokens < 4096
     assert plan.slots >= 4
     sizes = page_bytes(layer_shapes, model.dtype)
     cache = sum(count * sizes[window] for window, count in planner.pages(plan).items())
     assert cache + plan.prefill_tokens * sum(sizes.values()) // PAGE < free
-    assert max(planner_for(model, layer_shapes, [400], 32768, free - 2 * GIB).ends) < 32768
+    assert max(planner_for(model, layer_shapes, [400], 32768, free - 2 * GIB).budgets) < 32768
     with pytest.raises(Unsupported, match="a smaller model would fit"):
         planner_for(model, layer_shapes, [400], 32768, GIB // 4)
 
@@ -101,7 +101,7 @@ def test_a_card_too_small_for_the_whole_budget_runs_with_the_cache_that_fits(sou
     model.is_quantized = True
     free = (22_300 << 20) - CONTEXT_BYTES - nf4_bytes(model) - devices.RESERVE
     planner = planner_for(model, layer_shapes, [*[150] * 116, *[400] * 4], 32768, free)
-    assert 20_000 < max(planner.ends) < 32768
+    assert 20_000 < max(planner.budgets) < 32768
     plan, sizes = planner.fit(planner.largest(256, None), free), page_bytes(layer_shapes, model.dtype)
     assert plan.slots >= 4
     assert planner.pages(plan)[None] * PAGE >= max(planner.limits)
