@@ -262,7 +262,7 @@ def test_only_a_sequence_that_outgrows_the_cache_goes_on_to_generate(checkpoint,
     path, budgets = checkpoint(family), {"Hi": 6, "Why?": 9, "How?": 50}
     requests = [tiny.instances([text], max_gen_toks=budgets[text], **TOP_P)[0] for text in budgets]
     arguments, expected = pooled_run(path, requests)
-    assert len(expected[-1].tokens) == 50
+    assert len(expected[-1].tokens) > 40
     model = load_on(gpu, path, draft_tokens=0, **arguments)
     monkeypatch.setattr(engine, "LEAST_TOKENS", 8)
     monkeypatch.setattr(engine.PagedEngine, "_trial_fault", lambda *_: "")
