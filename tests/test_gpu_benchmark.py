@@ -34,7 +34,9 @@ def test_every_part_is_rehearsed_offline_from_a_plain_copy(tmp_path):
         assert results[name]["figures"][label]["value"] > 0
 
 
-def test_a_run_that_falls_back_fails_and_earlier_figures_stay(tmp_path, monkeypatch):
+def test_a_run_that_falls_back_fails_and_earlier_figures_stay(tmp_path, monkeypatch, caplog):
+    for name in ("lm_eval", "r2t_lmeval"):
+        caplog.set_level("WARNING", name)  # So that the benchmark's own levels are undone afterwards.
     output = tmp_path / "figures.json"
 
     def run(part):

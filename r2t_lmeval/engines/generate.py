@@ -82,12 +82,12 @@ class GenerateEngine(TransformersEngine):
 
     def _run_in_batches(self, states: dict[Request, SequenceState], listener: Listener) -> None:
         pending = sorted(states, key=lambda each: (-each.rules.budget, -len(states[each].tokens), -len(each.context)))
-        longest = 0
+        longest, offload = 0, False
         while pending:
             requests = self._next_batch(pending, states, longest)
             ran_out = False
             try:
-                self._run_batch(_Batch({request: states[request] for request in requests}, listener))
+                self._run_batch(_Batch({request: states[request] for request in requests}, listener), offload)
             except RuntimeError as error:
                 if not devices.is_oom(error):
                     raise
@@ -95,10 +95,16 @@ class GenerateEngine(TransformersEngine):
             pending = [request for request in pending if not states[request].finish_reason]
             longest = max(longest, *(len(states[request].tokens) for request in requests))
             unfinished = sum(not states[request].finish_reason for request in requests)
-            if ran_out:
+            if ran_out and len(requests) == 1 and not offload and self._model.device.type == "cuda":
+                devices.release_memory()
+                logger.warning("One sequence is too long for the GPU's memory. It goes on with its cache on the host.")
+                offload = True
+            elif ran_out:
                 self._halve(len(requests), unfinished)
             elif unfinished:
                 raise R2TError(f"The generate method of {type(self._model).__name__} ignored the stop rules.")
+            else:
+                offload = False
 
     def _next_batch(self, pending: list[Request], states: dict[Request, SequenceState], longest: int) -> list[Request]:
         """Its rows have written about equally much, so that one chunk can hold all their contexts."""
@@ -137,7 +143,7 @@ class GenerateEngine(TransformersEngine):
         message = "The GPU ran out of memory in a batch of %d. Its %d unfinished rows go on, in batches of %d."
         logger.warning(message, size, unfinished, self._batch_size)
 
-    def _run_batch(self, batch: _Batch) -> None:
+    def _run_batch(self, batch: _Batch, offload: bool) -> None:
         model, chunk_size = self._model, None
         with ExitStack() as hooks, ExitStack() as first_pass:
             hooks.enter_context(model.get_input_embeddings().register_forward_hook(batch.note_reading))
@@ -161,6 +167,7 @@ class GenerateEngine(TransformersEngine):
                 batch,
                 do_sample=False,
                 prefill_chunk_size=chunk_size,
+                cache_implementation="offloaded" if offload else None,
                 logits_processor=transformers.LogitsProcessorList([choose]),
                 stopping_criteria=transformers.StoppingCriteriaList([batch.are_finished]),
             )

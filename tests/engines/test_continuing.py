@@ -154,3 +154,22 @@ def test_a_gpu_reads_written_tokens_in_little_more_memory_than_their_cache(check
     assert tokens == expected
     assert sum(counts_of(listener.read)) == len(request.context) + 2999
     assert max(counts_of(listener.read)) == 256
+
+
+def test_a_sequence_too_long_for_the_gpu_ends_with_its_cache_on_the_host(caplog, monkeypatch):
+    """Sixteen layers' keys and values take 8 MB, and one layer's work far less."""
+    monkeypatch.setattr(generate, "CHUNK", 100)
+    tokenizer = tiny.make_tokenizer()
+    sizes = {"hidden_size": tiny.WIDTH, "intermediate_size": 64, "num_hidden_layers": 16, "head_dim": 256}
+    config = transformers.LlamaConfig(vocab_size=len(tokenizer), **sizes, num_attention_heads=1, initializer_range=0.05)
+    torch.manual_seed(0)
+    network = transformers.LlamaForCausalLM(config).eval()
+    on_cpu = endless(tiny.load(network, tiny.random_rotation(), tokenizer=tokenizer))
+    (request,) = on_cpu.compose(tiny.instances(["Hi"], max_gen_toks=213, **SAMPLED))
+    requests = [replace(request, written=tuple(range(40, 110)) * 3)]
+    expected, _ = run(on_cpu, requests)
+    with simulated_gpu() as gpu:
+        model = tiny.load(gpu.move(network), tokenizer=tokenizer, engine="generate")
+        with gpu.limited(4 * 10**6):
+            assert run(model, requests)[0] == expected
+    assert "with its cache on the host" in caplog.text

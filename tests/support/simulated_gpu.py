@@ -112,6 +112,8 @@ class SimulatedGpu(TorchDispatchMode):
         host_kwargs = kwargs | {"device": CPU, "pin_memory": None} if target else kwargs
         if operation is aten._to_copy.default and not to_device:
             return self._download(args[0].contents, host_kwargs)
+        if operation is aten._to_copy.default:  # The device does its copies in order, so it sees what has arrived.
+            args = (next((arrived for copy, arrived in self._copies if copy is args[0]), args[0]),)
         self._check(operation, args, kwargs, tensors)
         written = [
             value
@@ -259,6 +261,7 @@ def simulated_gpu(capacity=1 << 34):
         "is_current_stream_capturing": lambda: gpu.capturing is not None,
         "Stream": object,
         "stream": lambda stream: nullcontext(),
+        "default_stream": lambda device=None: mock.Mock(),
         "Event": gpu.event,
         "CUDAGraph": partial(Graph, gpu),
         "graph_pool_handle": partial(Block, gpu, 0),
@@ -272,6 +275,7 @@ def simulated_gpu(capacity=1 << 34):
         stack.callback(torch._C._set_only_lift_cpu_tensors, torch._C._only_lift_cpu_tensors())
         torch._C._set_only_lift_cpu_tensors(True)
         stack.enter_context(mock.patch.multiple(torch.cuda, **cuda))
+        stack.enter_context(mock.patch.object(torch, "Stream", mock.MagicMock))
         stack.enter_context(mock.patch.object(torch, "compile", lambda function, **_: function))
         stack.enter_context(mock.patch.object(torch.Tensor, "pin_memory", lambda tensor: tensor))
         stack.enter_context(mock.patch.object(functional, "scaled_dot_product_attention", attention))
