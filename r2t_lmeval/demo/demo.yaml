@@ -1,6 +1,7 @@
 note: >-
   A demonstration of the pipeline on a toy model of 0.6 million parameters, trained on generated arithmetic.
-  Whatever it shows, it is no evidence about large models.
+  Whatever it shows, it is no evidence about large models. It never learnt to answer after a trace that
+  was replaced, cut short or prolonged, so those baselines do it great harm.
 model: model
 tasks:
   - problems: problems/sums.jsonl

@@ -40,7 +40,7 @@ Point = tuple[Arguments, Arguments, bool]  # A condition as it was typed, its sw
 
 
 class StrictLoader(yaml.SafeLoader):
-    """YAML keeps the last of two equal keys in silence, and lets aliases grow a small file without bound."""
+    """YAML takes repeated and valueless keys in silence, and lets aliases grow a small file without bound."""
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
         if self.check_event(yaml.AliasEvent):
@@ -49,9 +49,12 @@ class StrictLoader(yaml.SafeLoader):
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
-        for key, _ in node.value:
+        for key, value in node.value:
+            where = f"`{key.value}` in line {key.start_mark.line + 1}"
             if _spelling(key.value) in seen:
-                raise R2TError(f"`{key.value}` is given twice (line {key.start_mark.line + 1}). Keep one.")
+                raise R2TError(f"{where} is given twice. Keep one.")
+            if node.flow_style and value.start_mark.index == value.end_mark.index:  # As in {a:1} and {a: 32,768}.
+                raise R2TError(f"{where} has no value. Put a space after each colon, and no comma in a number.")
             seen.add(_spelling(key.value))
         return super().construct_mapping(node, deep)
 

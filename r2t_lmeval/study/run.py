@@ -50,7 +50,6 @@ RUN_FILE = re.compile(rf"{RESULTS_FILE.pattern}|(?:samples|official)_.+_{DATE}\.
 RANK_VARIABLES = ["RANK", "PMI_RANK", "OMPI_COMM_WORLD_RANK", "MV2_COMM_WORLD_RANK"]  # Those that accelerate reads.
 BAR = "{percentage:3.0f}%|{bar:12}| {n_fmt} of about {total_fmt} tokens, {remaining} left: {desc}"
 LEAST_LEFT = 0.25  # The share of a usual answer that an unfinished one is taken to need yet.
-
 Result = TypeVar("Result")
 
 

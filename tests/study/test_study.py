@@ -234,6 +234,8 @@ def test_recipes_as_editors_save_them(tmp_path):
         (RECIPE.replace("[random]", "[randum]"), "Did you mean 'random'"),
         (RECIPE.replace("repeats: 2", "repeats: two"), "whole number"),
         (RECIPE + "seed: 4\n", "twice"),
+        (RECIPE.replace("toks: 100", "toks: 32,768"), "`768` in line 8 has no value"),
+        (RECIPE.replace("temperature: 0.9", "temperature:0.9"), "a space after each colon"),
         (RECIPE + "note: &a x\nlayout: *a\n", "alias"),
         (RECIPE.replace("  - ", "\t- "), "line 3"),
         (RECIPE[:-4], "not valid YAML"),
