@@ -1,7 +1,9 @@
 """Conditions that change the baseline, the prompt or the settings, and the repaired vector."""
 
+import argparse
 import dataclasses
 import json
+import random
 import shlex
 from unittest import mock
 
@@ -9,12 +11,14 @@ import numpy as np
 import pytest
 import tiny
 import transformers
+from lm_eval._cli.utils import MergeDictAction
 from studies import ONE_FILE, PROBLEMS, capable_model, cells_of, no_report, output_of, probe_finds, run_study  # noqa: F401
 
 from r2t_lmeval import Rotation
 from r2t_lmeval.analysis.manifest import Manifest
 from r2t_lmeval.cli import main
 from r2t_lmeval.study.recipe import load_recipe
+from r2t_lmeval.study.run import _as_argument
 
 pytestmark = pytest.mark.usefixtures("quick_harness", "no_report")
 REASONING = {"modes": ["reasoning"], "rotation": tiny.DEMO_ROTATIONS["reasoning"]}
@@ -116,6 +120,19 @@ def test_swept_texts_get_names_and_folders_of_their_own(tmp_path):
         assert each.name.isprintable()
         assert len(each.name) < 50
         (tmp_path / each.folder.lower()).mkdir()
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_any_swept_text_has_its_own_folder_and_survives_lm_evals_command_line(tmp_path, seed):
+    draw = random.Random(seed)
+    pieces = ["0", "1", ".", "e", "-", "_", "true", "None", ",", "=", " ", "'", "\n", "{", "/", "A", "a"]
+    texts = list(dict.fromkeys("".join(draw.choices(pieces, k=draw.randint(0, 3))) for _ in range(60)))
+    found = recipe_of(tmp_path, rotation="none", conditions=[{"think_text": texts}]).conditions["base"][1:]
+    assert len({each.folder.casefold() for each in found}) == len(texts)
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--model_args", nargs="+", action=MergeDictAction)
+    for each in found:
+        assert parser.parse_args(["--model_args", _as_argument(each.method)]).model_args == each.method
 
 
 def test_what_goes_beyond_the_paper_is_never_plain_r2t(tmp_path):

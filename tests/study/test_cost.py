@@ -99,7 +99,7 @@ def test_a_data_set_on_the_hub_is_no_path(tmp_path, capsys, monkeypatch):
 def test_the_terminal_gets_the_plan_the_bar_and_the_conclusion_alone(tmp_path):
     assert run_study(tmp_path, "--dry-run") == 0
     done = tiny.run("r2t", "study", "recipe.yaml", "--output", "out", cwd=tmp_path)
-    assert done.stdout.count("Base+R2T\n---") == 1
+    assert done.stdout.count("\nBase+R2T ") == 1
     assert "In Base mode, R2T" in done.stdout
     lines = [line for line in done.stderr.splitlines() if line.strip()]
     assert [
