@@ -11,17 +11,24 @@ import tracemalloc
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import transformers
 
-from r2t_lmeval import Rotation, fit, generate, primed
+from r2t_lmeval import Rotation, embed, fit, generate, load, match_rows, primed
 from r2t_lmeval.demo.arithmetic import KINDS, draw_exercise
 from r2t_lmeval.method.rotation_file import Origin, Provenance
 
 MODEL = Path(__file__).parents[1] / "r2t_lmeval" / "demo" / "model"
 ROTATION = Path(__file__).parents[1] / "rotations" / "demo-reasoning.safetensors"
 PAPER_ROWS, PAPER_WIDTH, PROBLEMS, BUDGET = 120, 5376, 40, 128
+# Between them, these use every method argument that changes the text or the vector.
+TREATMENTS: dict[str, dict[str, Any]] = {
+    "think_text, answer_text": {"think_text": "Done.", "answer_text": "So", "rotation": None},
+    "think_budget, waits": {"think_budget": 96, "waits": 1, "rotation": None},
+    "drop_outliers": {"drop_outliers": 8, "rotation": str(ROTATION)},
+}
 # A small parent, since a child's peak memory counts from that of the process that started it.
 MEASURE = """
 import resource, subprocess, sys, time
@@ -77,15 +84,23 @@ def time_commands(files: list[Path], problems: int, output: Path) -> None:
     time_command(f"r2t probe, {3 * problems} problems", "r2t", "probe", *probe)
 
     task = "--tasks", "r2t_custom", "--metadata", json.dumps({"problems": str(files[0]), "repeats": 4})
-    models = {
-        "hf": (f"pretrained={MODEL}", "--batch_size", 64),  # Its default of 1 would be far slower.
-        "hf-r2t": (f"pretrained={MODEL},rotation={ROTATION}",),
-    }
-    for name, arguments in models.items():
-        run = "--model", name, "--model_args", *arguments, *task, "--apply_chat_template", *budget
-        log = "--log_samples", "--output_path", output / name
-        time_command(f"lm_eval --model {name}, {problems} problems x 4", "lm_eval", *run, *log)
-    time_command("  r2t compare on the two", "r2t", "compare", output / "hf", output / "hf-r2t")
+
+    def time_lm_eval(name: str, model: str, arguments: dict[str, Any], *flags: object, budget: int = BUDGET) -> None:
+        model_args = json.dumps({"pretrained": str(MODEL), **arguments})
+        run = "--model", model, "--model_args", model_args, *task, "--gen_kwargs", f"max_gen_toks={budget}", *flags
+        log = "--apply_chat_template", "--log_samples", "--output_path", output / name
+        time_command(f"lm_eval, {problems} x 4: {name}", "lm_eval", *run, *log)
+
+    primer, cache = {"rotation": str(ROTATION)}, ("--use_cache", output / "cache")
+    time_lm_eval("hf", "hf", {}, "--batch_size", 64)  # Its default of 1 would be far slower.
+    time_lm_eval("hf-r2t", "hf-r2t", primer)
+    time_lm_eval("a budget of 32, cached", "hf-r2t", primer, *cache, budget=32)
+    time_lm_eval(f"raised to {BUDGET}", "hf-r2t", primer, *cache)
+    for name, arguments in TREATMENTS.items():
+        time_lm_eval(name, "hf-r2t", arguments)
+    runs = output / "hf", output / "hf-r2t"
+    time_command("  r2t compare on the first two", "r2t", "compare", *runs)
+    time_command("  r2t report on them", "r2t", "report", *runs, "--output", output / "runs-report")
 
     recipe = {"model": str(MODEL), "tasks": [{"problems": str(file)} for file in files], "repeats": 4}
     (output / "recipe.yaml").write_text(json.dumps(recipe))
@@ -94,6 +109,7 @@ def time_commands(files: list[Path], problems: int, output: Path) -> None:
     time_command(f"r2t study, {3 * problems} problems x 4 x 4 modes", "r2t", *study)
     time_command("  the same again, finished", "r2t", *study)
     time_command("  r2t report on it", "r2t", "report", output / "study", "--output", output / "report")
+    time_call("  load on it", partial(load, output / "study"))
 
 
 def time_calls(file: Path) -> None:
@@ -110,6 +126,10 @@ def time_calls(file: Path) -> None:
 
     time_call(f"fit, {len(prompts)} problems", partial(fit, model, tokenizer, file, problems_per_task=len(prompts)))
     time_call(f"generate, {len(prompts)} prompts", partial(generate, model, tokenizer, prompts, rotation))
+    for name, arguments in TREATMENTS.items():
+        time_call(f"  {name}", partial(generate, model, tokenizer, prompts, max_new_tokens=BUDGET, **arguments))
+    time_call(f"embed, {len(prompts)} prompts", partial(embed, model, tokenizer, prompts))
+    time_call(f"match_rows, {len(prompts)} problems", partial(match_rows, rotation, problems))
     time_call(f"primed, one token each for {len(prompts)} prompts", prime_each)
 
 
