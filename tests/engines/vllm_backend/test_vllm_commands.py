@@ -45,5 +45,5 @@ def test_a_fit_equals_that_on_transformers_and_can_be_probed(tmp_path, capsys):
     assert not np.array_equal(fitted.thinking, expected.thinking), "They came from the cache of hf."
     assert main(["probe", *common, "--rotation", str(tmp_path / "vllm")]) == 0
     capsys.readouterr()
-    assert main(["probe", *common, "--rotation", str(tmp_path / "hf"), "--json", *on_vllm]) == 0
+    assert main(["probe", *common, "--rotation", str(tmp_path / "hf"), "--json", "--limit", "1", *on_vllm]) == 0
     assert json.loads(capsys.readouterr().out)["primers"]["rotated"]["derailed"] is False

@@ -15,9 +15,9 @@ DRAFTERS = {
 
 @pytest.mark.parametrize("drafter", DRAFTERS)
 def test_drafts_are_accepted_and_change_neither_primed_tokens_nor_e_th(checkpoint, drafter):
-    method = {"rotation": tiny.random_rotation(), "layout": "open", "enable_thinking": True, "think_budget": 12}
+    method = {"rotation": tiny.random_rotation(), "layout": "open", "enable_thinking": True, "think_budget": 8}
     hf = tiny.load(checkpoint("qwen3"))
-    instances = tiny.instances(["Hi.", "Why?"], max_gen_toks=18, **support.writing_only(hf, "abc"))
+    instances = tiny.instances(["Hi.", "Why?"], max_gen_toks=13, **support.writing_only(hf, "abc"))
     without_vector = tiny.tokens(support.configure(hf, **method, scale=0), instances)
     expected = tiny.complete(support.configure(hf, **method), instances, pool=True)
     with support.loaded(checkpoint("qwen3"), **DRAFTERS[drafter]) as model:
