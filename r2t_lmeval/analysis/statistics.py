@@ -1,4 +1,4 @@
-"""Paired statistics in which the problem, not the sample, is the unit. docs/statistics.md gives the reasons."""
+"""Paired statistics in which the problem, not the sample, is the unit. docs/studies.md gives the reasons."""
 
 from __future__ import annotations
 
