@@ -13,7 +13,8 @@ import tiny
 
 from r2t_lmeval import Rotation
 
-PAGES = [tiny.ROOT / "README.md", *(tiny.ROOT / "docs").glob("*.md")]
+PAGES = [tiny.ROOT / name for name in ("README.md", "CHANGELOG.md", "benchmarks/README.md")]
+PAGES += (tiny.ROOT / "docs").glob("*.md")
 
 
 def run_script(script, folder):
