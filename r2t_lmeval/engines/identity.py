@@ -87,7 +87,11 @@ class ModelInfo:
         config = {name: value for name, value in self.model.config.to_dict().items() if name not in INCIDENTAL_CONFIG}
         adapters = [self.adapters] if self.adapters else []
         parts = self._exact_digest, str(sorted(config.items())), vocabulary
-        return [digest(*parts, variant, *adapters) for variant in self.cache_variants]
+        keys = [digest(*parts, variant, *adapters) for variant in self.cache_variants]
+        if buffers := _samples(_saved_buffers(self.model)):
+            # Up to 0.2 the keys lacked them. Those entries are still sought, and none is added.
+            return [*(digest(key, _digest(buffers)) for key in keys), *keys]
+        return keys
 
     @cached_property
     def fingerprint(self) -> dict[str, list[str]]:
@@ -167,6 +171,14 @@ def sampled(tensor: torch.Tensor) -> torch.Tensor:
     values = tensor.data.flatten()
     stride = (len(values) // SAMPLES_PER_TENSOR) | 1  # Odd, so that the samples do not all fall in one column.
     return values[::stride].cpu().contiguous()
+
+
+def _saved_buffers(model: PreTrainedModel) -> Iterator[torch.Tensor]:
+    """What a checkpoint holds beside its parameters, such as Gemma's layer scales and the biases of routers."""
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            if name not in module._non_persistent_buffers_set:
+                yield buffer
 
 
 def _samples(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:

@@ -109,10 +109,11 @@ class Pipeline:
                 completion = results.get(stage)
                 if completion and completion.finish_reason == "pause":
                     paused[request] = builder.resumed(stage, completion, waits_left)
-                    if completion.closer_index is None and len(completion.tokens) < request.rules.budget:
+                    if completion.closer_index is None:
                         forced.add(request)
                 elif completion:
-                    finished[request] = replace(completion, forced=True) if request in forced else completion
+                    is_closed = completion.closer_index is not None  # The budget may have left no room for that.
+                    finished[request] = replace(completion, forced=request in forced and is_closed)
             stages, waits_left = paused, waits_left - 1
         return finished
 

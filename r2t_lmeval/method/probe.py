@@ -97,10 +97,8 @@ def run_probe(
     embeddings = pipeline.embed([first.bare_context(prompt) for prompt in prompts])
     problems = list(zip(prompts, embeddings, strict=True))
     requests = {name: [_request(each, *problem, seed) for problem in problems] for name, each in builders.items()}
-    keys = {
-        name: ("probe result", [(each.context.identity, each.sampling, each.seed, each.extras) for each in group])
-        for name, group in requests.items()
-    }
+    # With the mode, since two modes may share a primed context, and differ in the unprimed answer.
+    keys = {name: ("probe result", first.mode, list(map(_identity, requests[name]))) for name in builders}
     results = {name: ProbeResult(**saved) for name, saved in pipeline.cache.find(keys).items()}
     missing = {name: builder for name, builder in builders.items() if name not in results}
     if missing and not only_saved:
@@ -127,6 +125,10 @@ def is_degenerate(tokens: Sequence[int], text: str) -> bool:
     return not words or has_few_words or is_loop or bool(STUTTER.search(text))
 
 
+def _identity(request: Request) -> tuple[object, ...]:
+    return request.context.identity, request.sampling, request.seed, request.extras, request.rules
+
+
 def _shortened(prompt: Prompt, tokens: int) -> Prompt:
     settings = replace(prompt.settings, budget=tokens, trace_budget=None, stop_strings=())
     return replace(prompt, settings=settings, samples=[0])
@@ -149,17 +151,24 @@ def _write(
     unprimed = [_request(baseline, _shortened(prompt, READ_TOKENS), None, seed) for prompt in prompts]
     completions = pipeline.complete(baseline, [*unprimed, *(each for name in builders for each in requests[name])])
 
-    def opening(request: Request) -> tuple[list[int], str]:
-        tokens = completions[request].tokens[:TOKENS]
-        return tokens, pipeline.vocabulary.decode([token for token in tokens if token not in request.rules.end_tokens])
+    vocabulary, delimiters = pipeline.vocabulary, baseline.delimiters
+
+    def opening(request: Request) -> list[int]:
+        return [token for token in completions[request].tokens[:TOKENS] if token not in request.rules.end_tokens]
+
+    def begins_badly(request: Request) -> bool:
+        text = vocabulary.decode_plain(opening(request))
+        for marker in (delimiters.close_marker, delimiters.open_marker):  # A model that writes only these is silent.
+            text = text.replace(vocabulary.decode_plain(baseline.chat.encode_part(marker)), "")
+        return is_degenerate(completions[request].tokens[:TOKENS], text)
 
     cases: dict[str, list[_Case]] = {}
     for name, builder in builders.items():
         with_newline = builder.but(think_text="\n")
         for request, plain, prompt in zip(requests[name], unprimed, prompts, strict=True):
-            tokens, text = opening(request)
+            text = vocabulary.decode(opening(request))
             newline = _request(with_newline, prompt, None, seed).context
-            is_broken = is_degenerate(tokens, text) and not is_degenerate(*opening(plain))
+            is_broken = begins_badly(request) and not begins_badly(plain)
             answer = _without_opener(completions[plain].tokens, baseline)
             cases.setdefault(name, []).append(_Case(request, completions[request], text, newline, answer, is_broken))
     return cases

@@ -327,14 +327,19 @@ class RequestBuilder:
     def resumed(self, request: Request, paused: Completion, waits_left: int) -> Request:
         """Budget forcing (s1, arXiv 2501.19393): the request that goes on from a trace that was paused."""
         spec, encode = self.spec, self.chat.encode_part
+        delimiters = paused.other_delimiters or self.delimiters
         answer_text = "" if request.rules.answer_start else spec.answer_text or ""
         if paused.closer_index is not None and waits_left > 0:
-            written = [*paused.tokens[: paused.closer_index], *encode(spec.wait_text)]
+            # The token in which the closer begins may hold the end of the trace too.
+            last = str(self.chat.tokenizer.decode(paused.tokens[paused.closer_index :], skip_special_tokens=False))
+            kept = last.partition(delimiters.close_marker)[0].rstrip(" ")
+            written = [*paused.tokens[: paused.closer_index], *encode(kept), *encode(spec.wait_text)]
             rules = replace(request.rules, pause_at_closer=bool(waits_left > 1 or answer_text))
         else:
-            closer = (paused.other_delimiters or self.delimiters).closer if paused.closer_index is None else ""
+            closer = delimiters.closer if paused.closer_index is None else ""
             written = [*paused.tokens, *encode(closer), *encode(answer_text)]
-            rules = replace(request.rules, pause_after=None, pause_at_closer=False)
+            # The trace is over, so its own budget must not cut the closer.
+            rules = replace(request.rules, pause_after=None, pause_at_closer=False, trace_budget=None)
         return replace(request, rules=rules, written=tuple(written))
 
     def shown(self, context: Context) -> str:

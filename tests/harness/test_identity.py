@@ -76,6 +76,13 @@ def test_one_changed_weight_is_another_model(tmp_path):
     assert run(model, tmp_path / "cache")[0]["r2t"]["cached"] == 0
 
 
+def test_a_changed_buffer_of_the_checkpoint_gets_answers_of_its_own(checkpoint, tmp_path):
+    model = tiny.load(checkpoint("gemma-e4b"))
+    assert [run(model, tmp_path / "cache")[0]["r2t"]["cached"] for _ in range(2)] == [0, 3]
+    model.model.get_decoder().layers[0].get_buffer("layer_scalar").mul_(0.5)
+    assert run(model, tmp_path / "cache")[0]["r2t"]["cached"] == 0
+
+
 def test_the_identity_holds_the_config_and_the_compute_dtype_and_is_stocks(tmp_path):
     def identity(model="hf-r2t", **arguments):
         arguments |= {"rotation": "none"} if model == "hf-r2t" else {}

@@ -96,6 +96,21 @@ def test_budget_forcing_equals_s1(plain, engine, budget, waits):
     assert not any(each.unclosed for each in completions if each.forced)
 
 
+def test_a_think_budget_as_long_as_a_stock_tasks_trace_still_gets_its_closer(stock_tasks, monkeypatch):
+    monkeypatch.setattr("r2t_lmeval.harness.prompts.MAX_TRACE_TOKENS", 9)
+    model = tiny.load(tiny.DEMO_MODEL, think_budget=9)
+    (sample,) = tiny.evaluate(model, ["local_short"], include_path=stock_tasks, limit=1)["samples"]["local_short"]
+    assert (sample["generations"][0]["forced"], sample["generations"][0]["unclosed"]) == (True, False)
+    assert sample["resps"][0][0]
+
+
+def test_a_trace_is_not_counted_as_forced_if_its_closer_had_no_room():
+    (completion,) = tiny.complete(
+        tiny.load(tiny.DEMO_MODEL, think_budget=9), tiny.instances(PROMPTS[:1], max_gen_toks=10)
+    )
+    assert (completion.unclosed, completion.forced) == (True, False)
+
+
 def test_forcing_starts_from_the_baselines_cached_trace_and_is_graded_and_recorded(tmp_path):
     def run(**arguments):
         arguments = {"pretrained": tiny.DEMO_MODEL, "rotation": "none", **arguments}

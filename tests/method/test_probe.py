@@ -8,6 +8,7 @@ import tiny
 import torch
 
 from r2t_lmeval import Rotation
+from r2t_lmeval.engines.cache import Store
 from r2t_lmeval.engines.protocol import Completion
 from r2t_lmeval.method import probe
 from r2t_lmeval.method.pipeline import Pipeline
@@ -86,6 +87,9 @@ def with_texts(model, monkeypatch, primed, unprimed=FLUENT):
         (",.;:!?-()[]{}'\"/|*&^%$#@~`" * 2, True),
         (".  .    .  :  : ,the the the", True),
         ("", True),
+        ("\n</think>\n\n", True),
+        ("<think>\n\n</think>", True),
+        ("<|im_start|>", True),
         ("+3" * 20, True),
         ("'s it a a a a, you see", True),
         ("Is it 0 0 0 0 or 1?", False),
@@ -102,6 +106,15 @@ def test_silence_and_loops_are_derailing_unless_the_unprimed_model_has_them(chec
 def test_one_broken_problem_is_a_warning_and_is_shown_first(checkpoint, monkeypatch):
     found = with_texts(tiny.load(checkpoint("qwen3")), monkeypatch, [FLUENT, FLUENT, "+3" * 20, FLUENT])
     assert (found.derailed, found.disturbed, found.first_words[0][:4]) == (False, True, "+3+3")
+
+
+def test_one_modes_saved_result_is_not_given_for_the_other(checkpoint, tmp_path):
+    """With a hybrid template, a primer that needs no fit gives both modes the same context."""
+    fresh, cached = tiny.load(checkpoint("qwen3")), tiny.load(checkpoint("qwen3"))
+    cached.use_store(Store.for_rank(tmp_path / "cache", 0))
+    for thinking in (False, True):
+        found = [probed(model, None, PROMPTS[:1], "empty", enable_thinking=thinking) for model in (fresh, cached)]
+        assert found[0] == found[1]
 
 
 @torch.no_grad()

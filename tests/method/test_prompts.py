@@ -163,3 +163,17 @@ def test_a_gemma_trace_without_its_delimiters_is_never_graded():
     assert final_answer("thought\nmaybe \\boxed{7}", think_end_token=101) == ""
     with pytest.raises(R2TError, match="rotation=none"):
         final_answer("thought\nmaybe \\boxed{7}", think_end_token="<channel|>")
+
+
+@pytest.mark.parametrize("family", ["joined", "pieces", "whole", "special"])
+def test_a_wait_replaces_the_closer_and_nothing_before_it(family):
+    tokenizer = tiny.make_tokenizer(think_tokens=family == "whole")
+    if family == "joined":
+        tokenizer.add_tokens([")</", ">\n"])  # As in the vocabularies that spell the closer out.
+    if family == "special":
+        tokenizer.add_tokens(["</think>"], special_tokens=True)
+    builder = builder_for(tokenizer, 4096, None, waits=1)
+    _, request = compose(builder)
+    state = SequenceState(request, Vocabulary(tokenizer))
+    state.extend(tokenizer.encode("<think>\nf(2)</think>\n4"))
+    assert tokenizer.decode(builder.resumed(request, state.completion(), 1).written) == "<think>\nf(2)Wait"
