@@ -16,8 +16,7 @@ from benchmarks.simulated_studies import RECIPES, SIZES, paper_figures
 from benchmarks.synthetic_runs import sample_lines, write_cell, write_manifest, write_run
 from r2t_lmeval.analysis.manifest import BASELINE, R2T
 from r2t_lmeval.files import MEGABYTE
-from r2t_lmeval.method.rotation import Rotation
-from r2t_lmeval.method.rotation_file import Origin, Provenance, Source
+from r2t_lmeval.method.rotation import Origin, Provenance, Rotation, Source
 from r2t_lmeval.method.spec import MODES
 
 PROBLEMS, SAMPLES, TRIALS, STUDY_TRIALS, ROUNDS = 1140, 8, 20_000, 2000, 2

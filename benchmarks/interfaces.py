@@ -18,7 +18,7 @@ import transformers
 
 from r2t_lmeval import Rotation, embed, fit, generate, load, match_rows, primed
 from r2t_lmeval.demo.arithmetic import KINDS, draw_exercise
-from r2t_lmeval.method.rotation_file import Origin, Provenance
+from r2t_lmeval.method.rotation import Origin, Provenance
 
 MODEL = Path(__file__).parents[1] / "r2t_lmeval" / "demo" / "model"
 ROTATION = Path(__file__).parents[1] / "rotations" / "demo-reasoning.safetensors"

@@ -11,13 +11,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict, Unpack, overload
 
 import numpy as np
 import torch
 from PIL.Image import Image
-from transformers import AutoProcessor, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
 from r2t_lmeval.engines.auto import AutoEngine, EngineOptions
 from r2t_lmeval.engines.forward import batch_inputs, injected, primer_vectors
@@ -27,9 +28,10 @@ from r2t_lmeval.errors import R2TError, check_choice, check_count
 from r2t_lmeval.method.leave_out import Question
 from r2t_lmeval.method.pipeline import Pipeline, lock_for
 from r2t_lmeval.method.primer import Method, RotationLike
-from r2t_lmeval.method.prompt import IMAGE_PLACEHOLDER, Prompt, RequestBuilder, takes_images
+from r2t_lmeval.method.prompt import Chat, Prompt, RequestBuilder, load_processor, takes_images
 from r2t_lmeval.method.rotation import Rotation
 from r2t_lmeval.method.spec import MODES, HoldOut, Layout, MethodSpec, Mode, Pairs, Solver
+from r2t_lmeval.problems import IMAGE_PLACEHOLDER
 from r2t_lmeval.study.options import CUSTOM_TASK, DEFAULT_SEEDS, PROBLEMS_PER_TASK, TRACES, RunOptions, TaskSpec
 
 DEFAULT_BUDGET = 32768
@@ -253,20 +255,17 @@ class _Kept:
 
 @contextmanager
 def _pipeline(model: PreTrainedModel, tokenizer: TokenizerLike) -> Iterator[Pipeline]:
-    def load_processor() -> ProcessorMixin | None:
-        if isinstance(tokenizer, ProcessorMixin):
-            return tokenizer
-        return AutoProcessor.from_pretrained(model.name_or_path) if takes_images(model.config) else None
-
     with lock_for(model), _evaluating(model):
         kept = vars(model).get(KEPT)
         context_length = getattr(model.config.get_text_config(), "max_position_embeddings", DEFAULT_BUDGET)
         if kept and kept.tokenizer is tokenizer and kept.pipeline.context_length == context_length:
             kept.pipeline.refresh()
         else:
-            text_tokenizer = vars(tokenizer)["tokenizer"] if isinstance(tokenizer, ProcessorMixin) else tokenizer
-            engine = AutoEngine(model, text_tokenizer, EngineOptions())
-            pipeline = Pipeline(engine, text_tokenizer, context_length, load_processor=load_processor)
+            if isinstance(tokenizer, ProcessorMixin):
+                chat = Chat(vars(tokenizer)["tokenizer"], processor=lambda: tokenizer)
+            else:
+                chat = Chat(tokenizer, processor=cache(partial(load_processor, model.name_or_path, model.config)))
+            pipeline = Pipeline(AutoEngine(model, chat.tokenizer, EngineOptions()), chat, context_length)
             pipeline.quiet = True
             kept = vars(model)[KEPT] = _Kept(tokenizer, pipeline)
         yield kept.pipeline

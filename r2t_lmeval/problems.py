@@ -13,6 +13,7 @@ from typing import Any
 from r2t_lmeval.digest import digest
 
 HUB_PREFIX = "hf://"
+IMAGE_PLACEHOLDER = "<image>"  # Where an image goes in a problem's text.
 TEXT_FIELDS = ("problem", "question", "instruct_prompt", "prompt", "query", "input", "text")
 SPACING = re.compile(r"(?<!\d) | (?!\d)")  # Not between digits: the list 1 2 is not 12.
 

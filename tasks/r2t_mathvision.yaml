@@ -1,5 +1,5 @@
 include: _common.yml
 task: r2t_mathvision
 dataset_name: mathvision
-class: !function r2t_lmeval.harness.image_task.MathVisionTask
+class: !function r2t_lmeval.harness.task.MathVisionTask
 doc_to_image: image

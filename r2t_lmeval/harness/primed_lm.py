@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from datetime import date
+from functools import cache
 from itertools import cycle
 from types import SimpleNamespace
 from typing import Any
@@ -26,7 +27,7 @@ from r2t_lmeval.harness.task import R2TTask
 from r2t_lmeval.method.pipeline import Pipeline
 from r2t_lmeval.method.primer import Method
 from r2t_lmeval.method.probe import ProbeResult, run_probe
-from r2t_lmeval.method.prompt import Prompt, RequestBuilder, tells_the_date
+from r2t_lmeval.method.prompt import Chat, Prompt, RequestBuilder, tells_the_date
 
 logger = logging.getLogger(__name__)
 
@@ -50,10 +51,8 @@ class PrimedLM(TemplateLM):
         raise NotImplementedError
 
     def start(self, engine: Engine, method: Method, template_args: Mapping[str, object]) -> None:
-        self.pipeline = Pipeline(
-            engine, self.tokenizer, self.max_length, load_processor=self.load_processor, add_bos=self.add_bos_token
-        )
-        self._template_args = dict(template_args)
+        chat = Chat(self.tokenizer, dict(template_args), cache(self.load_processor), self.add_bos_token)
+        self.pipeline = Pipeline(engine, chat, self.max_length)
         self._cache_date: date | None = None
         self._cli_budgets: dict[str, object] = {}
         model = self.pipeline.model
@@ -64,7 +63,7 @@ class PrimedLM(TemplateLM):
         """Change the rotation, mode or primer without loading the model again."""
         self.method = method
         self.builder = self._builder_for(method)
-        self.chat_template_args = self.builder.chat.template_args
+        self.chat_template_args = dict(self.builder.chat.template_args)
         self.tally = Tally()
         given = self.think_end_token
         end = str(self.tokenizer.decode([given])) if isinstance(given, int) else given
@@ -194,8 +193,7 @@ class PrimedLM(TemplateLM):
         return self._score("loglikelihood_rolling", super().loglikelihood_rolling, requests, disable_tqdm)
 
     def _builder_for(self, method: Method) -> RequestBuilder:
-        dated = method.but(chat_date=method.spec.chat_date or self._cache_date)
-        return self.pipeline.builder(dated, self._template_args)
+        return self.pipeline.builder(method.but(chat_date=method.spec.chat_date or self._cache_date))
 
     def _make_prompts(self, instances: Sequence[Instance], builder: RequestBuilder) -> list[tuple[Prompt, list[int]]]:
         for instance in instances:

@@ -1,4 +1,4 @@
-"""The task class behind the r2t YAML files: avg@K over answers whose traces are removed."""
+"""The task classes behind the r2t YAML files: avg@K over answers whose traces are removed."""
 
 import difflib
 import logging
@@ -11,6 +11,7 @@ from typing import Any
 
 from lm_eval.api.metrics import mean
 from lm_eval.api.task import ConfigurableTask
+from PIL.Image import Image
 
 from r2t_lmeval.digest import digest
 from r2t_lmeval.engines.settings import BUDGET_NAMES, budget_in, is_greedy
@@ -18,6 +19,7 @@ from r2t_lmeval.errors import R2TError, check_count
 from r2t_lmeval.harness import patches  # noqa: F401  (With stock `hf`, this is what shortens our errors.)
 from r2t_lmeval.harness.answers import BENCHMARK_FIELD, Generation, Response, describe_generation, final_answer
 from r2t_lmeval.method.spec import MethodSpec
+from r2t_lmeval.problems import IMAGE_PLACEHOLDER
 from r2t_lmeval.scoring.benchmarks import get_benchmark
 from r2t_lmeval.scoring.custom import CustomSettings
 from r2t_lmeval.scoring.equivalence import group_votes, majority_score
@@ -176,6 +178,46 @@ class R2TTask(ConfigurableTask):
         if self.benchmark.grade is not None:
             metrics[f"maj@{len(verdicts)}"] = majority_score([each["vote"] for each in generations], verdicts)
         return metrics
+
+
+class MathVisionTask(R2TTask):
+    """MATH-Vision: an image with each problem, and accuracy by subject and level."""
+
+    def download(self, *_: object, **__: object) -> None:
+        super().download()
+        # Out of the problems, which lm-eval hashes and logs as text.
+        self._images = {problem["id"]: problem.pop("image") for problem in self.dataset["test"]}
+        self._groups: list[str] = []
+
+    def doc_to_text(self, doc: Doc, doc_to_text: object = None) -> str:
+        return f"{IMAGE_PLACEHOLDER}{doc['prompt']}"
+
+    def doc_to_image(self, doc: Doc, doc_to_image: object = None) -> list[Image]:
+        return [self._images[doc["id"]]]
+
+    def build_all_requests(self, **options: object) -> None:
+        super().build_all_requests(**options)
+        # Every process must report the same metrics, whichever problems are its share.
+        evaluated = self.doc_iterator(limit=options.get("limit"), samples=options.get("samples"))
+        self._groups = sorted({group for _, doc in evaluated for group in _groups_of(doc)})
+
+    def more_metrics(self, doc: Doc, generations: list[Generation]) -> dict[str, Any]:
+        accuracy = fmean(generation["acc"] for generation in generations)
+        return dict.fromkeys(self._groups) | dict.fromkeys(_groups_of(doc), accuracy)
+
+    def aggregation(self) -> dict[str, object]:
+        return super().aggregation() | dict.fromkeys(self._groups, _mean_within_group)
+
+    def higher_is_better(self) -> dict[str, bool]:
+        return super().higher_is_better() | dict.fromkeys(self._groups, True)
+
+
+def _groups_of(doc: Doc) -> list[str]:
+    return ["acc_" + "_".join(doc["subject"].replace("-", " ").split()), f"acc_level_{doc['level']}"]
+
+
+def _mean_within_group(scores: Sequence[float | None]) -> float:
+    return fmean(score for score in scores if score is not None)
 
 
 def _add_votes_and_cuts(generations: list[Generation], answers: list[str], doc: Doc, grader: Grader) -> None:

@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig
 
 from r2t_lmeval.engines.identity import ModelIdentity, comparable_config
 from r2t_lmeval.errors import R2TError, check_choice, check_count
-from r2t_lmeval.harness.arguments import ENGINE_ARGUMENTS, engine_options, load_method, location, read_config
+from r2t_lmeval.harness.model import ENGINE_ARGUMENTS, engine_options, load_method, location, read_config
 from r2t_lmeval.method.primer import Method
 from r2t_lmeval.method.spec import MethodSpec
 

@@ -32,10 +32,9 @@ from r2t_lmeval.engines.vllm import watchdog
 from r2t_lmeval.engines.vllm.engine import TOP_LOGPROBS, VLLMEngine
 from r2t_lmeval.engines.vllm.weights import CheckpointInfo
 from r2t_lmeval.errors import R2TError
-from r2t_lmeval.harness.model import load_processor
 from r2t_lmeval.harness.primed_lm import PrimedLM
 from r2t_lmeval.method.primer import Method
-from r2t_lmeval.method.prompt import takes_images
+from r2t_lmeval.method.prompt import load_processor, takes_images
 
 logger = logging.getLogger(__name__)
 
@@ -159,7 +158,7 @@ class VLLMR2T(PrimedLM, _StockVLLM):
         return VLLMGenerationConfig.from_model_config(self._arguments.config)
 
     def load_processor(self) -> transformers.ProcessorMixin | None:
-        return load_processor(self._arguments.pretrained, self._arguments.location) if self.MULTIMODAL else None
+        return load_processor(self._arguments.pretrained, self._arguments.config, **self._arguments.location)
 
     def get_model_info(self) -> dict[str, object]:
         checkpoint = {

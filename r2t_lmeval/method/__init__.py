@@ -1,5 +1,5 @@
 """Algorithm 1. Read it in this order: spec, prompt, fit, rotation, primer, leave_out, pipeline.
 
-`rotation_file`, `probe` and `geometry` store and examine what it makes. It knows nothing of lm-eval, and calls a model
-only through `engines.protocol`.
+`probe` and `geometry` examine what it makes. It knows nothing of lm-eval, and calls a model only through
+`engines.protocol`.
 """

@@ -10,8 +10,7 @@ from r2t_lmeval.engines.protocol import Completion
 from r2t_lmeval.errors import R2TError
 from r2t_lmeval.method.pipeline import Pipeline
 from r2t_lmeval.method.prompt import Prompt, RequestBuilder
-from r2t_lmeval.method.rotation import MIN_ROWS, Rotation
-from r2t_lmeval.method.rotation_file import Provenance, Source
+from r2t_lmeval.method.rotation import MIN_ROWS, Provenance, Rotation, Source
 
 
 @dataclass(frozen=True)

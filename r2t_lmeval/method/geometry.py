@@ -6,8 +6,7 @@ import numpy as np
 
 from r2t_lmeval.errors import R2TError
 from r2t_lmeval.method.leave_out import LeaveOut, Question
-from r2t_lmeval.method.rotation import Rotation
-from r2t_lmeval.method.rotation_file import Origin
+from r2t_lmeval.method.rotation import Origin, Rotation
 
 FOLDS = 5
 

@@ -12,8 +12,7 @@ import numpy as np
 from r2t_lmeval import legacy
 from r2t_lmeval.digest import digest
 from r2t_lmeval.errors import R2TError
-from r2t_lmeval.method.rotation import Rotation
-from r2t_lmeval.method.rotation_file import Origin
+from r2t_lmeval.method.rotation import Origin, Rotation
 from r2t_lmeval.method.spec import HoldOut
 from r2t_lmeval.problems import problem_text, statement
 

@@ -9,13 +9,12 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 from tqdm import tqdm
-from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from r2t_lmeval.engines.cache import Cache, Sample, Store, is_continuable, sample_key
 from r2t_lmeval.engines.protocol import Activity, Completion, Context, Engine, Listener, ProbeScore, Request
 from r2t_lmeval.engines.sequence import SequenceState, Vocabulary
 from r2t_lmeval.method.primer import Method
-from r2t_lmeval.method.prompt import Prompt, RequestBuilder
+from r2t_lmeval.method.prompt import Chat, Prompt, RequestBuilder
 
 Completions = dict[Request, Completion]
 
@@ -30,29 +29,20 @@ def lock_for(model: object) -> threading.RLock:
 class Pipeline:
     """One model, with its engine and its cache."""
 
-    def __init__(
-        self,
-        engine: Engine,
-        tokenizer: PreTrainedTokenizerBase,
-        context_length: int,
-        *,
-        load_processor: Callable[[], ProcessorMixin | None] | None = None,
-        add_bos: bool | None = None,
-    ) -> None:
+    def __init__(self, engine: Engine, chat: Chat, context_length: int) -> None:
         self.engine = engine
+        self.chat = chat
         self.model = engine.model_info()
-        self.cache = Cache(Store(), self.model, tokenizer)
-        self.vocabulary = Vocabulary(tokenizer)
+        self.cache = Cache(Store(), self.model, chat.tokenizer)
+        self.vocabulary = Vocabulary(chat.tokenizer)
         self.quiet = False  # Whether to hide the progress bars.
         self.observer: Listener | None = None  # Shows the progress of a larger job, in place of those bars.
         self.context_length = context_length
-        self._load_processor = load_processor
-        self._add_bos = add_bos
         self._title = "Generating"
         self._lock = lock_for(self.model.model)
 
     def use_store(self, store: Store) -> None:
-        self.cache = Cache(store, self.model, self.vocabulary.tokenizer)
+        self.cache = Cache(store, self.model, self.chat.tokenizer)
 
     def refresh(self) -> None:
         """Take note of whatever the caller has done to the model since it was last used."""
@@ -68,9 +58,8 @@ class Pipeline:
         pipeline.observer, pipeline._title = None, "Probing"
         return pipeline
 
-    def builder(self, method: Method, template_args: Mapping[str, object] | None = None) -> RequestBuilder:
-        tokenizer, options = self.vocabulary.tokenizer, (self._load_processor, self._add_bos)
-        return RequestBuilder(method, self.model, tokenizer, self.context_length, template_args or {}, *options)
+    def builder(self, method: Method) -> RequestBuilder:
+        return RequestBuilder(method, self.model, self.chat, self.context_length)
 
     def embed(self, contexts: Sequence[Context]) -> list[np.ndarray]:
         """e_in (Eq. 1). It is cached too, so that a resumed run gets the same rotation and primers to the last bit."""

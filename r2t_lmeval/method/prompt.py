@@ -6,7 +6,7 @@ import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, Self
 
@@ -26,8 +26,10 @@ from r2t_lmeval.errors import R2TError
 from r2t_lmeval.method.leave_out import Question
 from r2t_lmeval.method.primer import Method, Priming
 from r2t_lmeval.method.spec import MethodSpec, Mode
+from r2t_lmeval.problems import IMAGE_PLACEHOLDER
 
-IMAGE_PLACEHOLDER = "<image>"
+logger = logging.getLogger(__name__)
+
 SAMPLE_QUESTION, SAMPLE_INSTRUCTION = "<question>", "<instruction>"
 VECTOR_MARK = "<r2t:vector>"
 ROOMY_CHARACTERS_PER_TOKEN = 8  # Twice what prose takes.
@@ -36,33 +38,30 @@ DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
 Messages = Sequence[dict[str, Any]]
 
 
+@dataclass(frozen=True)
 class Chat:
     """A checkpoint's chat format: messages and images in, text and token ids out."""
 
-    def __init__(
-        self,
-        tokenizer: PreTrainedTokenizerBase,
-        *,
-        load_processor: Callable[[], ProcessorMixin | None] | None = None,
-        template_args: dict[str, object] | None = None,
-        add_bos: bool | None = None,
-    ) -> None:
-        if hides_its_template(tokenizer):
+    tokenizer: PreTrainedTokenizerBase
+    template_args: Mapping[str, object] = field(default_factory=dict)
+    # Called only when needed, since text runs do without a processor and its libraries.
+    processor: Callable[[], Any] = lambda: None
+    add_bos: bool | None = None
+
+    def __post_init__(self) -> None:
+        if hides_its_template(self.tokenizer):
             raise R2TError(
                 "This tokenizer comes from mistral-common, which has no chat template to prime. Load it with "
                 "AutoTokenizer.from_pretrained(NAME, mistral_format=False)."
             )
-        self.tokenizer = tokenizer
-        self._load_processor = load_processor
-        self.template_args = template_args or {}
-        self.add_bos = add_bos
-        self.template = tokenizer.chat_template or getattr(self.processor, "chat_template", None)
-        self.family = family_of(str(self.template))
 
     @cached_property
-    def processor(self) -> Any:
-        """Loaded only when needed, since text runs do without it and its libraries."""
-        return self._load_processor() if self._load_processor else None
+    def template(self) -> object:
+        return self.tokenizer.chat_template or getattr(self.processor(), "chat_template", None)
+
+    @property
+    def family(self) -> Delimiters:
+        return family_of(str(self.template))
 
     def render(
         self, messages: Messages, *, thinking: bool | None = None, images: int = 0, add_generation_prompt: bool = True
@@ -70,10 +69,10 @@ class Chat:
         """Apply the template; `thinking=None` leaves the mode to it. A model without one gets the bare text."""
         if not self.template:
             return "\n\n".join(message["content"] for message in messages)
-        options = self.template_args | ({} if thinking is None else {"enable_thinking": thinking})
+        options = dict(self.template_args) | ({} if thinking is None else {"enable_thinking": thinking})
         renderer: Any = self.tokenizer  # Or the processor, whose method is typed otherwise.
         if images or not self.tokenizer.chat_template:
-            renderer, messages = self.processor, _with_image_parts(messages, images)
+            renderer, messages = self.processor(), _with_image_parts(messages, images)
         try:
             return renderer.apply_chat_template(
                 messages,
@@ -128,7 +127,8 @@ class Chat:
 
     def encode_with_images(self, text: str, images: Sequence[Image]) -> dict[str, torch.Tensor]:
         """Return the processor's tensors for one prompt, `input_ids` among them."""
-        encoded = self.processor(
+        processor = self.processor()
+        encoded = processor(
             text=[text],
             images=[[image.convert("RGB") for image in images]],
             add_special_tokens=self._wants_special_tokens(text),
@@ -174,6 +174,14 @@ def load_tokenizer(name: str, **options: Any) -> PreTrainedTokenizerBase:
     return tokenizer
 
 
+def load_processor(name: str, config: PreTrainedConfig, **options: Any) -> ProcessorMixin | None:
+    """None for a model that takes no images."""
+    try:
+        return transformers.AutoProcessor.from_pretrained(name, **options) if takes_images(config) else None
+    except (OSError, ValueError, ImportError) as error:
+        raise R2TError(f"Cannot load the image processor of {name}: {error}") from error
+
+
 def tells_the_date(template: object) -> bool:
     return isinstance(template, str) and bool(DATE_CALL.search(template))
 
@@ -203,9 +211,6 @@ def _with_image_parts(messages: Messages, images: int) -> Messages:
     return converted
 
 
-logger = logging.getLogger(__name__)
-
-
 @dataclass(frozen=True)
 class Prompt:
     text: str  # With the chat template applied, as the baseline reads it.
@@ -220,26 +225,17 @@ class Prompt:
 class RequestBuilder:
     """Makes the requests of one method on one model."""
 
-    def __init__(
-        self,
-        method: Method,
-        model: ModelInfo,
-        tokenizer: PreTrainedTokenizerBase,
-        context_length: int,
-        template_args: Mapping[str, object],
-        load_processor: Callable[[], ProcessorMixin | None] | None = None,
-        add_bos: bool | None = None,
-    ) -> None:
+    def __init__(self, method: Method, model: ModelInfo, chat: Chat, context_length: int) -> None:
         """Settle the mode and the delimiters: what was asked for, else the rotation's, else the template's."""
         spec, rotation = method.spec, method.rotation
         if rotation:
             rotation.check_model(model)
-        template_args = dict(template_args)  # Log-likelihood requests get these too.
+        template_args = dict(chat.template_args)  # Log-likelihood requests get these too.
         if spec.enable_thinking is not None:
             template_args["enable_thinking"] = spec.enable_thinking
-        if spec.chat_date and tells_the_date(tokenizer.chat_template):
-            template_args["chat_template"] = with_date(str(tokenizer.chat_template), spec.chat_date)
-        self.chat = chat = Chat(tokenizer, template_args=template_args, load_processor=load_processor, add_bos=add_bos)
+        if spec.chat_date and tells_the_date(chat.tokenizer.chat_template):
+            template_args["chat_template"] = with_date(str(chat.tokenizer.chat_template), spec.chat_date)
+        self.chat = chat = replace(chat, template_args=template_args)
 
         fitted = rotation.provenance if rotation else None
         usual = Delimiters(fitted.think_open, fitted.think_close) if fitted else chat.family
@@ -332,7 +328,7 @@ class RequestBuilder:
         if paused.closer_index is not None and waits_left > 0:
             # The token in which the closer begins may hold the end of the trace too.
             last = str(self.chat.tokenizer.decode(paused.tokens[paused.closer_index :], skip_special_tokens=False))
-            kept = last.partition(delimiters.close_marker)[0].rstrip(" ")
+            kept = last.partition(delimiters.close_marker)[0]
             written = [*paused.tokens[: paused.closer_index], *encode(kept), *encode(spec.wait_text)]
             rules = replace(request.rules, pause_at_closer=bool(waits_left > 1 or answer_text))
         else:

@@ -1,24 +1,41 @@
-"""The map from prompt embeddings to thinking embeddings (Eq. 4 to 6)."""
+"""The map from prompt embeddings to thinking embeddings (Eq. 4 to 6), and the file that holds it."""
 
 from __future__ import annotations
 
-import dataclasses
+import json
 import os
+import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
 import numpy as np
+import safetensors
+import safetensors.numpy
 from numpy.typing import ArrayLike
 
 from r2t_lmeval import legacy
-from r2t_lmeval.errors import R2TError, check_choice
-from r2t_lmeval.files import write_atomically
-from r2t_lmeval.method import rotation_file
-from r2t_lmeval.method.rotation_file import Provenance
+from r2t_lmeval.digest import digest
+from r2t_lmeval.errors import R2TError, check_choice, hub_error
+from r2t_lmeval.files import MEGABYTE, check_size, write_atomically
 from r2t_lmeval.method.spec import Pairs
+
+if TYPE_CHECKING:  # Reading a rotation needs no torch.
+    import torch
+
+    from r2t_lmeval.engines.identity import ModelInfo
+
+    Embeddings = ArrayLike | torch.Tensor
+
+MIN_ROWS = 2  # One centred row is zero, and determines no rotation.
+FORMAT_VERSION = 2
+# Fields with these values are not stored, and so are not in the digest.
+DEFAULTS = {"wording": "", "wordings": [], "traces": "correct"}
+SIZE_LIMIT = 1024 * MEGABYTE
+# With one slash too, which is what a `Path` makes of it.
+HUB_FILE = re.compile(r"hf://?(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/(?P<file>.+)")
 
 # Multiplies rows, [n, D] or [D], by W transposed.
 OrthogonalMap = Callable[[np.ndarray], np.ndarray]
@@ -56,15 +73,38 @@ def solve_nearest(source: np.ndarray, target: np.ndarray) -> OrthogonalMap:
 SOLVERS = {"nearest": solve_nearest, "svd": solve_svd}
 
 
-if TYPE_CHECKING:  # Reading a rotation needs no torch.
-    import torch
+@dataclass(frozen=True)
+class Origin:
+    """The problem behind a pair. Both are digests, since rotation files hold no problem text."""
 
-    from r2t_lmeval.engines.identity import ModelInfo
+    benchmark: str
+    problem: str  # Of the text less its white space.
+    wording: str = ""  # Of the text less its case and punctuation too.
 
-    Embeddings = ArrayLike | torch.Tensor
 
-PAIRS = get_args(Pairs)
-MIN_ROWS = 2  # One centred row is zero, and determines no rotation.
+@dataclass(frozen=True)
+class Source:
+    """One task of a fit."""
+
+    label: str
+    benchmark: str
+    tried: int
+    kept: int
+    wordings: list[str] = field(default_factory=list)  # Of all its problems, tried or not.
+
+
+@dataclass(frozen=True)
+class Provenance:
+    model: str  # The checkpoint that gave e_in, and the only one that may be primed.
+    weights: dict[str, list[str]]  # Its fingerprint, which survives moving or renaming it.
+    reasoning_model: str
+    mode: str
+    think_open: str
+    think_close: str
+    settings: str  # A digest of the fit's arguments, by which a rerun knows its own file.
+    sources: list[Source]
+    origins: list[Origin]  # One per pair.
+    traces: str = "correct"  # Which were kept: the "correct" ones, the "wrong" ones or "all".
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -79,7 +119,7 @@ class Rotation:
 
     def __post_init__(self) -> None:
         check_choice("solver", self.solver, SOLVERS)
-        check_choice("pairs", self.pairs, PAIRS)
+        check_choice("pairs", self.pairs, get_args(Pairs))
         if self.inputs.ndim != 2 or self.inputs.shape != self.thinking.shape or not self.width:
             raise R2TError(
                 f"A rotation needs two [N, D] arrays of one shape, not {self.inputs.shape} and {self.thinking.shape}."
@@ -112,7 +152,26 @@ class Rotation:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Rotation:
         """Open a file, or `hf://OWNER/REPO/FILE` on the Hugging Face Hub."""
-        return cls(*rotation_file.read(rotation_file.locate(os.fspath(path))))
+        path = _locate(os.fspath(path))
+        check_size(path, SIZE_LIMIT, "rotation file")
+        try:
+            with safetensors.safe_open(path, "numpy") as file:
+                metadata = file.metadata() or {}
+                tensors = {name: file.get_tensor(name) for name in ("input", "thinking") if name in set(file.keys())}
+            if int(metadata["format_version"]) > FORMAT_VERSION:
+                raise R2TError(f"The rotation file {path} has format {metadata['format_version']}. Upgrade r2t-lmeval.")
+            inputs, thinking = tensors["input"], tensors["thinking"]
+            provenance = _parse_provenance(metadata["provenance"])
+            if not np.isfinite(inputs).all() or not np.isfinite(thinking).all():
+                raise ValueError("it holds numbers that are not finite")
+            if _content_digest(inputs, thinking, _as_json(provenance)) != metadata["digest"]:
+                raise ValueError("its contents do not match their digest")
+            return cls(inputs, thinking, provenance, metadata["solver"], metadata["pairs"])
+        except (safetensors.SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
+            cause = f"it has no {error}" if isinstance(error, KeyError) else error
+            raise R2TError(
+                f"{path} is damaged or is not a rotation file ({cause}). Copy it again, or make one with `r2t fit`."
+            ) from error
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the file atomically. Anything but this same rotation is replaced only with `overwrite`."""
@@ -122,8 +181,16 @@ class Rotation:
                 f"{path} exists and is not this rotation. Choose another name, or ask to overwrite it "
                 "(--overwrite, or overwrite=True in Python)."
             )
-        content = rotation_file.encode(self.inputs, self.thinking, self.provenance, self.solver, self.pairs)
-        write_atomically(path, content)
+        if self.inputs.nbytes + self.thinking.nbytes > SIZE_LIMIT - 100 * MEGABYTE:
+            raise R2TError(f"These pairs would not fit a rotation file's {SIZE_LIMIT // MEGABYTE} MB. Fit fewer.")
+        metadata = {
+            "format_version": str(FORMAT_VERSION),
+            "digest": self.digest,
+            "provenance": json.dumps(_as_json(self.provenance)),
+            "solver": self.solver,
+            "pairs": self.pairs,
+        }
+        write_atomically(path, safetensors.numpy.save({"input": self.inputs, "thinking": self.thinking}, metadata))
 
     def apply(self, embedding: Embeddings) -> np.ndarray:
         """Eq. 6, on [D] or [n, D]."""
@@ -161,7 +228,7 @@ class Rotation:
         """The rotation fitted on `rows` alone."""
         if rows == tuple(range(len(self.inputs))):
             return self  # It may be solved already.
-        provenance = self.provenance and dataclasses.replace(
+        provenance = self.provenance and replace(
             self.provenance, origins=[self.provenance.origins[row] for row in rows]
         )
         return Rotation(self.inputs[list(rows)], self.thinking[list(rows)], provenance, self.solver, self.pairs)
@@ -180,13 +247,12 @@ class Rotation:
 
     @cached_property
     def digest(self) -> str:
-        return rotation_file.content_digest(self.inputs, self.thinking, rotation_file.as_json(self.provenance))
+        return _content_digest(self.inputs, self.thinking, _as_json(self.provenance))
 
     @cached_property
     def legacy_digest(self) -> str:
         """A digest of the fit that is the same whichever release made it."""
-        provenance = legacy.provenance_in_format_1(rotation_file.as_json(self.provenance))
-        return rotation_file.content_digest(self.inputs, self.thinking, provenance)
+        return _content_digest(self.inputs, self.thinking, legacy.provenance_in_format_1(_as_json(self.provenance)))
 
     @cached_property
     def input_mean(self) -> np.ndarray:
@@ -216,6 +282,42 @@ class Rotation:
 
     def __repr__(self) -> str:
         return f"Rotation({len(self.inputs)} pairs, width={self.width}, solver={self.solver}, pairs={self.pairs})"
+
+
+def _locate(name: str) -> Path:
+    """Return where a file is, having downloaded it if it is on the Hub."""
+    if not name.startswith("hf:/"):
+        return Path(name).expanduser()
+    parts = HUB_FILE.fullmatch(name)
+    if not parts:
+        raise R2TError(f"{name} does not name a file on the Hub. Write hf://OWNER/REPO/FILE.")
+    import huggingface_hub
+
+    try:
+        return Path(huggingface_hub.hf_hub_download(parts["repo"], parts["file"], revision=parts["revision"]))
+    except Exception as error:  # The library raises its HTTP client's errors too.
+        raise hub_error(name, error, "download it and give its path") from error
+
+
+def _content_digest(inputs: np.ndarray, thinking: np.ndarray, provenance: object) -> str:
+    """`provenance` is as it is stored."""
+    return digest(inputs.shape, inputs.tobytes(), thinking.tobytes(), provenance)
+
+
+def _as_json(provenance: Provenance | None) -> dict[str, object] | None:
+    def without_defaults(fields: list[tuple[str, object]]) -> dict[str, object]:
+        return {name: value for name, value in fields if (name, value) not in DEFAULTS.items()}
+
+    return None if provenance is None else asdict(provenance, dict_factory=without_defaults)
+
+
+def _parse_provenance(text: str) -> Provenance | None:
+    fields = json.loads(text)
+    if fields is None:
+        return None
+    fields["sources"] = [Source(**source) for source in fields["sources"]]
+    fields["origins"] = [Origin(**origin) for origin in fields["origins"]]
+    return Provenance(**fields)
 
 
 def _read_only(array: np.ndarray) -> np.ndarray:

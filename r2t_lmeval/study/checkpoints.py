@@ -14,8 +14,7 @@ from r2t_lmeval.engines.cache import Store
 from r2t_lmeval.engines.devices import warn_of_unusable_gpu
 from r2t_lmeval.engines.protocol import Listener
 from r2t_lmeval.errors import R2TError, check_count
-from r2t_lmeval.harness.arguments import engine_options, location, read_config
-from r2t_lmeval.harness.model import R2TLM
+from r2t_lmeval.harness.model import R2TLM, engine_options, location, read_config
 from r2t_lmeval.harness.primed_lm import PrimedLM
 from r2t_lmeval.harness.prompts import check_task, questions_of
 from r2t_lmeval.method.primer import Method, Priming, RotationLike

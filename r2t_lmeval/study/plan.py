@@ -15,8 +15,7 @@ from r2t_lmeval.harness import patches
 from r2t_lmeval.harness.task import R2TTask
 from r2t_lmeval.method.primer import Method
 from r2t_lmeval.method.probe import ProbeResult
-from r2t_lmeval.method.rotation import MIN_ROWS, Rotation
-from r2t_lmeval.method.rotation_file import Source
+from r2t_lmeval.method.rotation import MIN_ROWS, Rotation, Source
 from r2t_lmeval.method.spec import MODES, MethodSpec, Mode
 from r2t_lmeval.study.checkpoints import Checkpoints
 from r2t_lmeval.study.options import BACKENDS

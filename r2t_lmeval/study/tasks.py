@@ -26,8 +26,7 @@ from r2t_lmeval.harness.task import R2TTask
 from r2t_lmeval.method.fit import Traces, fit_pairs, keep_traces
 from r2t_lmeval.method.primer import Method
 from r2t_lmeval.method.probe import PROBLEMS, ProbeResult
-from r2t_lmeval.method.rotation import Rotation
-from r2t_lmeval.method.rotation_file import Source
+from r2t_lmeval.method.rotation import Rotation, Source
 from r2t_lmeval.study.options import RunOptions, TaskSpec
 
 KeptTraces = tuple[Traces, list[Instance]]  # With their problems.

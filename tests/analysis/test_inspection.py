@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from r2t_lmeval.analysis.tables import summarise, summarise_as_json
-from r2t_lmeval.method.rotation import Rotation
-from r2t_lmeval.method.rotation_file import Origin, Provenance, Source
+from r2t_lmeval.method.rotation import Origin, Provenance, Rotation, Source
 
 
 def test_json_and_text_give_the_norms():

@@ -25,8 +25,7 @@ from r2t_lmeval.engines.settings import CURVE_BUDGETS
 from r2t_lmeval.errors import R2TError
 from r2t_lmeval.files import shipped_folder
 from r2t_lmeval.method.probe import ProbeResult
-from r2t_lmeval.method.rotation import Rotation
-from r2t_lmeval.method.rotation_file import Origin, Provenance, Source
+from r2t_lmeval.method.rotation import Origin, Provenance, Rotation, Source
 
 MARKUP = '</pre><script>alert(1)</script><img src="x"> {{ 7 * 7 }} &amp;'
 LABEL = "=SUM(A1) <i>50%</i> $a_b & \\input{x}\x1b[2J"

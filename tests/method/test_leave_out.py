@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import r2t_lmeval
 from r2t_lmeval import R2TError, Rotation
 from r2t_lmeval.method.leave_out import LeaveOut, Question
-from r2t_lmeval.method.rotation_file import Provenance, Source
+from r2t_lmeval.method.rotation import Provenance, Source
 
 pytestmark = pytest.mark.usefixtures("quick_harness")
 SUMS = [json.loads(line) for line in Path(tiny.DEMO_PROBLEMS["sums"]).read_text().splitlines()]

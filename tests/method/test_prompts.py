@@ -32,9 +32,8 @@ TOKENIZERS = {"whole": tiny.make_tokenizer(), "pieces": tiny.make_tokenizer(thin
 
 
 def builder_for(tokenizer, context_length, rotation, **options):
-    return RequestBuilder(
-        Method.load(rotation, **options), SimpleNamespace(name="m", width=tiny.WIDTH), tokenizer, context_length, {}
-    )
+    model = SimpleNamespace(name="m", width=tiny.WIDTH)
+    return RequestBuilder(Method.load(rotation, **options), model, Chat(tokenizer), context_length)
 
 
 def compose(builder, question="Q"):

@@ -13,10 +13,10 @@ from scipy.spatial.distance import cosine as cosine_distance
 from scipy.stats import ortho_group
 
 from r2t_lmeval import R2TError, Rotation
-from r2t_lmeval.method import geometry, rotation_file
+from r2t_lmeval.method import geometry
 from r2t_lmeval.method.leave_out import Question
 from r2t_lmeval.method.primer import Method, Priming
-from r2t_lmeval.method.rotation_file import Provenance, Source
+from r2t_lmeval.method.rotation import SIZE_LIMIT, Provenance, Source
 from r2t_lmeval.method.spec import MethodSpec
 
 
@@ -166,7 +166,7 @@ def test_bad_files_name_their_fault(tmp_path):
     safetensors.numpy.save_file({"input": rows}, tmp_path / "newer", {"format_version": "3"})
     safetensors.numpy.save_file({"weight": rows}, tmp_path / "model")
     with (tmp_path / "huge").open("wb") as file:
-        file.truncate(rotation_file.SIZE_LIMIT + 1)
+        file.truncate(SIZE_LIMIT + 1)
     faults = {"nan": "not finite", "newer": "Upgrade", "model": "not a rotation", "huge": "limit", "absent": "No such"}
     for name, fault in faults.items():
         with pytest.raises(R2TError, match=fault):
