@@ -44,7 +44,7 @@ def _register_tasks(index: ModuleType) -> None:
 
 
 def _install_patches(_evaluator: ModuleType) -> None:
-    __import__("r2t_lmeval.harness.evaluate_hooks")
+    __import__("r2t_lmeval.harness.patches")
 
 
 _REGISTRATIONS = {

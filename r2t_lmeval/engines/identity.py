@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property, partial
 from typing import Any, cast
 
@@ -41,6 +41,10 @@ class ModelIdentity:
     compute_dtype: str
     adapters: str = ""  # A digest of their settings, if it has any.
     custom_code: str = ""  # A hook or a module of the user's. If there is one, the rest does not identify the model.
+
+    def record(self) -> dict[str, object]:
+        """What a run's results hold of it."""
+        return {"model_weights": self.weights, "model_identity": asdict(self)}
 
 
 class ModelInfo:

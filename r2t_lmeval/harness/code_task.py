@@ -65,4 +65,4 @@ def _save_for_official_tool(samples_file: Path, samples: list[dict[str, Any]]) -
         write_atomically(samples_file.with_name(samples_file.name.replace("samples_", "official_", 1)), content)
 
 
-patches.after_saving_samples(_save_for_official_tool)
+patches.samples_actions.append(_save_for_official_tool)

@@ -2,15 +2,16 @@
 
 import json
 import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from lm_eval.api.instance import Instance
 from lm_eval.api.task import Task
 from transformers import GenerationConfig
 
-from r2t_lmeval.engines.settings import BUDGET_NAMES, MAX_TRACE_TOKENS, Settings, budget_in, resolve_settings
+from r2t_lmeval.engines.settings import Settings, budget_in, resolve_settings
 from r2t_lmeval.errors import R2TError
 from r2t_lmeval.harness import patches
 from r2t_lmeval.harness.answers import BENCHMARK_FIELD
@@ -38,68 +39,35 @@ class Conversation(str):
         return conversation
 
 
-@dataclass(frozen=True)
-class PromptMaker:
-    builder: RequestBuilder
-    generation_config: GenerationConfig
-    default_budget: int
-    is_padded: bool  # With several processes, lm-eval repeats the last instance to even out their shares.
-    # For the run's stock tasks: the budget that was given in --gen_kwargs, or None where there is none.
-    cli_budgets: Mapping[str, object] = field(default_factory=dict)
-
-    def make(self, instances: Sequence[Instance]) -> list[tuple[Prompt, list[int]]]:
-        """Return each distinct instance's prompt, and where it occurs. lm-eval repeats an instance for each sample."""
-        occurrences: dict[tuple[object, ...], list[int]] = {}
-        for index, instance in enumerate(instances):
-            key = instance.task_name, instance.doc_id, instance.idx, instance.args[0], repr(instance.args[1:])
-            occurrences.setdefault(key, []).append(index)
-        prompts = []
-        for indices in occurrences.values():
-            instance = instances[indices[0]]
-            samples = instance.repeats if self.is_padded else len(indices)
-            prompts.append((self._prompt(instance, samples), indices))
-        return prompts
-
-    def _prompt(self, instance: Instance, samples: int) -> Prompt:
-        given, images = instance.args[0], images_of(instance)
-        chat, thinking = self.builder.chat, self.builder.thinking
-
-        def render(messages: list[dict[str, Any]], **options: bool) -> str:
-            return chat.render(messages, thinking=thinking, images=len(images), **options)
-
-        prefill = None
-        if isinstance(given, Conversation):
-            text = render(given.messages, add_generation_prompt=given.add_generation_prompt)
-            if not given.add_generation_prompt:
-                prefill = render(given.messages[:-1]), given.messages[-1]["content"]
-        else:
-            text = given if chat.is_rendered(given) else render([{"role": "user", "content": given}])
-        settings = self._settings(instance, thinking and not prefill)
-        return Prompt(text, question_of(instance), settings, range(samples), images, prefill)
-
-    def _settings(self, instance: Instance, thinking: bool) -> Settings:
-        arguments = instance.args[1]
-        budget = self.cli_budgets.get(instance.task_name)
-        if budget is not None:
-            arguments = arguments | dict.fromkeys(BUDGET_NAMES, budget)
-        settings = resolve_settings(arguments, self.generation_config, self.default_budget)
-        if thinking and budget is None and instance.task_name in self.cli_budgets:
-            return replace(settings, trace_budget=MAX_TRACE_TOKENS)  # The task's own was meant for an answer.
-        return settings
+def occurrences(instances: Sequence[Instance]) -> list[list[int]]:
+    """Where each distinct instance occurs. lm-eval repeats an instance for each of its samples."""
+    found: dict[tuple[object, ...], list[int]] = {}
+    for index, instance in enumerate(instances):
+        key = instance.task_name, instance.doc_id, instance.idx, instance.args[0], repr(instance.args[1:])
+        found.setdefault(key, []).append(index)
+    return list(found.values())
 
 
-def images_of(instance: Instance) -> list[Any]:
-    images = instance.args[2].get("visual", []) if len(instance.args) > 2 else []
-    return list(images) if isinstance(images, list | tuple) else [images]
+def prompt_of(instance: Instance, builder: RequestBuilder, settings: Settings, samples: int) -> Prompt:
+    given, images = instance.args[0], instance.args[2].get("visual", []) if len(instance.args) > 2 else []
+    images = list(images) if isinstance(images, list | tuple) else [images]
+    render = partial(builder.chat.render, thinking=builder.thinking, images=len(images))
+    prefill = None
+    if isinstance(given, Conversation):
+        text = render(given.messages, add_generation_prompt=given.add_generation_prompt)
+        if not given.add_generation_prompt:
+            prefill = render(given.messages[:-1]), given.messages[-1]["content"]
+    else:
+        text = given if builder.chat.is_rendered(given) else render([{"role": "user", "content": given}])
+    if prefill or not builder.thinking:  # No trace is to come.
+        settings = replace(settings, trace_budget=None)
+    question = _question_in(instance.task_name or "an unnamed task", instance.doc or {}, given)
+    return Prompt(text, question, settings, range(samples), images, prefill)
 
 
 def benchmark_of(task: str, doc: dict[str, Any]) -> str:
     stock_name = next((STOCK_NAMES[word] for word in task.split("_") if word in STOCK_NAMES), task)
     return doc.get(BENCHMARK_FIELD) or stock_name
-
-
-def question_of(instance: Instance) -> Question:
-    return _question_in(instance.task_name or "an unnamed task", instance.doc or {}, instance.args[0])
 
 
 def questions_of(task: Task) -> list[Question]:

@@ -76,7 +76,7 @@ def test_saving_is_followed_to_its_files(tmp_path, output, monkeypatch):
     tracker, saved, files = EvaluationTracker(output_path=str(tmp_path / output)), [], []
     results = tiny.evaluate(OfflineDummy(), evaluation_tracker=tracker, limit=2)
     samples = results.pop("samples")
-    monkeypatch.setattr(patches, "_samples_actions", [lambda file, _: files.append(file)])
+    monkeypatch.setattr(patches, "samples_actions", [lambda file, _: files.append(file)])
     patches.insist_on_saving(tracker, lambda: saved.append(True))
     tracker.save_results_aggregated(results, samples)
     assert not saved

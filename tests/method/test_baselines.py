@@ -97,7 +97,7 @@ def test_budget_forcing_equals_s1(plain, engine, budget, waits):
 
 
 def test_a_think_budget_as_long_as_a_stock_tasks_trace_still_gets_its_closer(stock_tasks, monkeypatch):
-    monkeypatch.setattr("r2t_lmeval.harness.prompts.MAX_TRACE_TOKENS", 9)
+    monkeypatch.setattr("r2t_lmeval.harness.primed_lm.MAX_TRACE_TOKENS", 9)
     model = tiny.load(tiny.DEMO_MODEL, think_budget=9)
     (sample,) = tiny.evaluate(model, ["local_short"], include_path=stock_tasks, limit=1)["samples"]["local_short"]
     assert (sample["generations"][0]["forced"], sample["generations"][0]["unclosed"]) == (True, False)
