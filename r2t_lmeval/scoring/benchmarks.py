@@ -1,7 +1,6 @@
 """Every benchmark by name: how to load its problems, how to ask them, and how to grade an answer."""
 
 import hashlib
-import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,13 +8,15 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+import pydantic
+
 from r2t_lmeval.errors import R2TError
 from r2t_lmeval.files import MEGABYTE, read_text
 from r2t_lmeval.problems import listed_options
 from r2t_lmeval.scoring import custom, sources
 from r2t_lmeval.scoring.extraction import BOX_INSTRUCTION
 from r2t_lmeval.scoring.grading import Grader, option_letters
-from r2t_lmeval.scoring.sources import DataSource, Entry, ProblemSet
+from r2t_lmeval.scoring.sources import Entry, ProblemSet
 from r2t_lmeval.scoring.tables import read_table
 
 if TYPE_CHECKING:
@@ -26,8 +27,8 @@ GPQA_INSTRUCTION = (
     "Work through this multiple-choice question step by step. "
     "End your response with a line of the form 'Answer: X', where X is A, B, C or D."
 )
-GPQA_FILE = "gpqa_diamond.csv"
 GPQA_CHOICES = ("Correct Answer", "Incorrect Answer 1", "Incorrect Answer 2", "Incorrect Answer 3")
+MATHVISION_FILE = "mathvision/testmini.jsonl"
 MATHVISION_INSTRUCTION = (
     f"Solve the problem step by step. {BOX_INSTRUCTION} If there are options, box only the option's letter."
 )
@@ -80,10 +81,7 @@ def get_benchmark(
 def load_aime(year: int) -> ProblemSet:
     """AIME, by MathArena's protocol (Balunović et al., 2025): ask for a box, and without one take the last number."""
     columns = ("problem_idx", "problem", "answer")
-    if path := sources.local_file(f"aime_{year}.jsonl"):
-        rows, source = sources.local_rows(path, columns)
-    else:
-        rows, source = sources.hub_rows(f"MathArena/aime_{year}", "train", columns)
+    rows, source = sources.published_rows(f"aime_{year}.jsonl", f"MathArena/aime_{year}", "train", columns)
     entries = []
     for row in rows:
         number, text, gold = str(row["problem_idx"]), row["problem"].strip(), str(row["answer"])
@@ -95,8 +93,7 @@ def load_aime(year: int) -> ProblemSet:
 def load_gpqa() -> ProblemSet:
     """GPQA Diamond (Rein et al., 2023) as in OpenAI's simple-evals: choices "A) ...", and a last line "Answer: X"."""
     # The Hub's own file, since `datasets` would read choices such as "None" as missing values.
-    local = sources.local_file(GPQA_FILE)
-    path, source = (local, DataSource(str(local))) if local else sources.hub_file("Idavidrein/gpqa", GPQA_FILE)
+    path, source = sources.published_file("Idavidrein/gpqa", "gpqa_diamond.csv")
     entries = []
     for row in read_table(path, [[name] for name in ("Record ID", "Question", *GPQA_CHOICES)], sources.DATA_FILE):
         record, question = row.text("Record ID"), row.text("Question")
@@ -112,13 +109,12 @@ def load_gpqa() -> ProblemSet:
 
 def load_mathvision() -> ProblemSet:
     """MATH-Vision testmini (Wang et al., 2024): one image, one box; an option's letter or its value counts."""
-    columns = ("id", "question", "options", "answer", "subject", "level")
-    if path := sources.local_file("mathvision/testmini.jsonl"):
-        rows, source = sources.local_rows(path, (*columns, "image"))
-        problems = [_vision_problem(row, _read_image(path.parent / row["image"])) for row in rows]
-    else:
-        rows, source = sources.hub_rows("MathLLMs/MathVision", "testmini", (*columns, "decoded_image"))
-        problems = [_vision_problem(row, row["decoded_image"]) for row in rows]
+    path = sources.local_file(MATHVISION_FILE)
+    columns = ("id", "question", "options", "answer", "subject", "level", "image" if path else "decoded_image")
+    rows, source = sources.published_rows(MATHVISION_FILE, "MathLLMs/MathVision", "testmini", columns)
+    problems = [
+        _vision_problem(row, _read_image(path.parent / row["image"]) if path else row["decoded_image"]) for row in rows
+    ]
     entries = [Entry(f"{source.name}, id {each['id']}", each, each["options"]) for each in problems]
     return sources.collect(entries, source, published_size=304)
 
@@ -171,14 +167,10 @@ def load_bigcodebench(style: Literal["instruct", "complete"], hard: bool = False
     """BigCodeBench's tasks (Zhuo et al., 2024). Their prompt and their scoring belong to the executor."""
     from r2t_lmeval.scoring.executor import prompt
 
-    path = sources.local_file("bigcodebench.jsonl.gz")
-    if path is None:
-        dataset = "bigcode/bigcodebench-hard" if hard else "bigcode/bigcodebench"
-        rows, source = sources.hub_rows(dataset, "v0.1.4", CODE_COLUMNS)
-    else:
-        rows, source = sources.local_rows(path, CODE_COLUMNS)
-        if hard and (ids_path := sources.local_file("hard_task_ids.json")):
-            rows = _listed_rows(rows, ids_path)
+    dataset = "bigcode/bigcodebench-hard" if hard else "bigcode/bigcodebench"
+    rows, source = sources.published_rows("bigcodebench.jsonl.gz", dataset, "v0.1.4", CODE_COLUMNS)
+    if hard and (ids_path := sources.local_file("hard_task_ids.json")):
+        rows = _listed_rows(rows, ids_path)
     problems = [
         {
             "id": row["task_id"],
@@ -196,12 +188,9 @@ def load_bigcodebench(style: Literal["instruct", "complete"], hard: bool = False
 
 def _listed_rows(rows: list[dict[str, object]], ids_path: Path) -> list[dict[str, object]]:
     try:
-        ids = json.loads(read_text(ids_path, MEGABYTE, sources.DATA_FILE))
-    except (ValueError, RecursionError):
-        ids = None
-    if not isinstance(ids, list) or not all(isinstance(task_id, str) for task_id in ids):
-        raise R2TError(f'{ids_path} must be a JSON list of task ids, such as ["BigCodeBench/13"].')
-    wanted = set(ids)
+        wanted = pydantic.TypeAdapter(set[str]).validate_json(read_text(ids_path, MEGABYTE, sources.DATA_FILE))
+    except pydantic.ValidationError as error:
+        raise R2TError(f'{ids_path} must be a JSON list of task ids, such as ["BigCodeBench/13"].') from error
     if unknown := wanted.difference(row["task_id"] for row in rows):
         raise R2TError(f"{ids_path} lists {min(unknown)}, which is not among the tasks. Copy both files again.")
     return [row for row in rows if row["task_id"] in wanted]

@@ -4,6 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from fractions import Fraction
+from functools import lru_cache
+from itertools import zip_longest
 from statistics import fmean
 
 from r2t_lmeval.scoring import symbolic
@@ -17,15 +19,17 @@ from r2t_lmeval.scoring.notation import (
     rounding_margin,
     without_markup,
 )
-from r2t_lmeval.scoring.units import Quantity, read_quantity
+from r2t_lmeval.scoring.units import Quantity, is_number, read_quantity
 
 LONGEST_ANSWER = 1_000
+MOST_SIGNS = 3  # Each ± doubles the number of values.
 
 # As algebra, "dog" would equal "god", and the date 2024-01-02 would equal 2024-02-01.
 _LITERAL = re.compile(r"(?:[^\W\d]|[ ,.'?!]|(?<=\w\w)-)+|\d+([-/:.])\d+(?:\1\d+)+|\d+(?::\d\d)+[-.][\d:]+|\d\d?:\d\d")
 _RANGE = re.compile(r"(\d+(?:\.\d+)?)(?: ?-+ ?| to )(\d+(?:\.\d+)?)")
 # Letters that are a word, whose case is free, and not a product of variables such as mgh.
 _WORD = re.compile(r"(?i)\b(?=[a-z]*[aeiouy])[a-z]{3,}\b|^no$|[^\W\dA-Za-z_]{2}")
+_TRUTH_VALUES = {"yes": "true", "no": "false"}
 _FORMULA = re.compile(r"[\\^_=+*/<>]|\b[a-zA-Z] ?-|- ?[a-zA-Z]\b|[a-z][A-Z][a-z]?\b")
 _OPTION_LABEL = re.compile(r"\(?([a-eA-E])\)")
 _GENERALITY = re.compile(
@@ -36,12 +40,15 @@ _GENERALITY = re.compile(
     r"|\bwhere [a-zA-Z] is (?:an?|any|some) (?:arbitrary |real )?(?:constant|integer|number))\)?$"
 )
 _BRACKETED = re.compile(r"([(\[])([^()\[\]]*,[^()\[\]]*)([)\]])")
+_NAMED_POINT = re.compile(r"\(([^()=]+)\) ?= ?\(([^=]+)\)")
 _SET = re.compile(r"(?:[a-zA-Z] ?(?:=|\\in) ?)?\\\{((?:(?!\\[{}]).)*)\\\}")
 _SET_BUILDER = re.compile(r"\\\{ ?[a-zA-Z] ?(?:\\in ?\\mathbb ?\{R\} ?)?(?:\||:|\\mid) ?(.*)\\\}")
 _NUMERAL_INDEX = re.compile(r"\d_\{?(\w+)")
 _INEQUALITY = re.compile(r"[<>]|\\(?:le|ge|lt|gt|ne|neq)(?![a-zA-Z])")
+_EITHER_SIGN = re.compile(r"\\pm(?![a-zA-Z]) ?")
 _EQUALS = re.compile(r"(?<!!)=")
 _ASSIGNMENT = re.compile(r"\\?[a-zA-Z]+(?:_[\w{}]+)? ?=")
+_EQUAL_NAMES = re.compile(r"(?:[a-zA-Z](?:_\{\w+\})? ?= ?){2}")  # As in a = b = 1.
 _IMPLICIT_EQUATION = re.compile(r"[^=()]*[a-zA-Z][^=()]*[-+][^=]*= ?-?\d+")  # Such as the line 2x + y = 0.
 _APPROXIMATELY = re.compile(r"\(? ?(?:\\approx|\\sim(?:eq)?(?![a-z])|\b(?:approximately|about|roughly)\b(?![ )}]*$))")
 
@@ -52,30 +59,24 @@ def same_answer(gold: str, given: str, tolerance: float | None = None) -> bool:
         return gold == given
     if same_text(gold, given):
         return True
-    gold, given = _without_generality(gold), _without_generality(given)
-    golds, givens = _members(gold), _members(given)
+    golds, givens = members(gold), members(given)
     if len(golds) != len(givens):
         if re.fullmatch("[A-J]{2,}", letters := plain_text("".join(golds))):  # Options, as ABD or as A, B, D.
             return letters == plain_text("".join(givens))
-        golds, givens = _ungrouped(golds), _ungrouped(givens)
-    if len(golds) == len(givens) == 1:
-        return _same_item(golds[0], givens[0], tolerance)
+        golds, givens = _ungrouped(golds, given), _ungrouped(givens, gold)
     if len(golds) == len(givens):
         return _same_members(golds, givens, tolerance)
     if len(golds) == 1 and re.search(r"\bor\b", given) and all(_same_item(gold, each, tolerance) for each in givens):
         return True  # Spellings of one value, as in "1/2 or 0.5".
-    # Lists of two lengths can still agree: 1 ± 2 is two values, x < 1 or x > 2 is one set, and 1, 2 may be a pair.
-    if re.search(r"\\pm|\\mp|[(\[]", plain_text(gold + given)) or _INEQUALITY.search(plain_text(gold + given)):
-        return symbolic.equal(_as_latex(plain_text(gold)), _as_latex(plain_text(given)))
-    return False
+    # The list 1, 2 may be the point (1, 2), but the set of the two is not.
+    (point, *others), listed = sorted([golds, givens], key=len)
+    is_point = not others and point.endswith((")", "]")) and _last_side(point).count(",") + 1 == len(listed)
+    return is_point and "\\{" not in gold + given and symbolic.equal(plain_text(gold), plain_text(given))
 
 
 def same_text(gold: str, given: str) -> bool:
     """Compare as written, apart from markup, spacing and the case of words."""
-    if gold == given:
-        return True
-    first, second = _spelling(gold), _spelling(given)
-    return bool(first) and first == second
+    return gold == given or (_spelling(gold) == _spelling(given) and bool(_spelling(gold)))
 
 
 def group_votes(answers: Sequence[str], tolerance: float | None = None) -> list[int | None]:
@@ -106,49 +107,59 @@ def majority_score(votes: Sequence[int | None], verdicts: Sequence[int]) -> floa
     return fmean(verdict for vote, verdict in zip(votes, verdicts, strict=True) if sizes[vote] == most) if most else 0.0
 
 
+@lru_cache(maxsize=4096)
 def _spelling(answer: str) -> str:
     text = plain_text(answer)
     if label := _OPTION_LABEL.fullmatch(text):
         return label[1].lower()
     is_words = _WORD.search(text) and not _FORMULA.search(text)
-    return compact(text.casefold() if is_words else text)
+    return compact(_TRUTH_VALUES.get(text.casefold(), text.casefold()) if is_words else text)
 
 
-def _without_generality(answer: str) -> str:
-    """Drop a closing "for all real x", which restricts nothing."""
-    if not re.search(r"for|where|∀|\\in\b|∈", answer):
-        return answer
-    words_in_line = " ".join(UPRIGHT.sub(r" \1 ", without_markup(answer)).split())
-    shortened = _GENERALITY.sub("", words_in_line)
-    return answer if shortened == words_in_line else shortened
-
-
-def _members(answer: str) -> list[str]:
-    """Return the items of a list or a finite set. Inequalities stay together, since they describe one set."""
+def members(answer: str) -> list[str]:
+    """Return the values in a list or a finite set. Inequalities stay together, since they describe one set."""
     text = without_markup(answer)
+    shortened, has_generality = _GENERALITY.subn("", " ".join(UPRIGHT.sub(r" \1 ", text).split()))
+    text = shortened if has_generality else text  # A closing "for all real x" restricts nothing.
     if _INEQUALITY.search(text):
         builder = _SET_BUILDER.fullmatch(text)
         return [builder[1] if builder else text]
     braced = _SET.fullmatch(text)
-    return list_items(braced[1] if braced and braced[1].strip() else text)
+    return [
+        value for item in list_items(braced[1] if braced and braced[1].strip() else text) for value in _signed(item)
+    ]
 
 
-def _ungrouped(items: list[str]) -> list[str]:
-    """Read 100,200 as two numbers, which it may be where the other answer is a list."""
-    is_ambiguous = len(items) == 1 and re.fullmatch(r"-?\d{1,3}(?:,[1-9]\d\d)+", items[0])
-    return items[0].split(",") if is_ambiguous else items
+def _signed(item: str) -> list[str]:
+    """Return the two values of 1 ± 2."""
+    if "\\pm" not in item:
+        item = item.replace("\\mp", "\\pm")
+    if not 0 < len(_EITHER_SIGN.findall(item)) <= MOST_SIGNS:
+        return [item]
+    item = re.sub(r"(?<=\d) ?(?=\\pm ?\d)", "+", item)  # Or 1-2 would be a range.
+    choices = (_EITHER_SIGN.sub(sign, item, count=1).replace("\\mp", other) for sign, other in ("+-", "-+"))
+    return [value for choice in choices for value in _signed(choice)]
+
+
+def _ungrouped(items: list[str], other: str) -> list[str]:
+    """Beside an `other` answer that is a list, read 100,200 as two numbers, and (x, y) = (1, 2) as two equations."""
+    if len(items) > 1:
+        return items
+    if "=" in other and (named := _NAMED_POINT.fullmatch(items[0])):
+        return [f"{name}={value}" for name, value in zip_longest(*map(list_items, named.groups()))]
+    return items[0].split(",") if re.fullmatch(r"-?\d{1,3}(?:,[1-9]\d\d)+", items[0]) else items
 
 
 def _same_members(golds: list[str], givens: list[str], tolerance: float | None) -> bool:
     """Pair each gold with an item of its own, in any order, so that repeats count."""
     unpaired = list(givens)
     for gold in golds:
-        nearest_first = sorted(unpaired, key=lambda given: not same_text(gold, given))
+        nearest_first = sorted(unpaired, key=lambda given: len(unpaired) > 1 and not same_text(gold, given))
         partner = next((given for given in nearest_first if _same_item(gold, given, tolerance)), None)
         if partner is None:
             return False
         unpaired.remove(partner)
-    return True
+    return not unpaired
 
 
 def _same_item(gold: str, given: str, tolerance: float | None) -> bool:
@@ -158,13 +169,15 @@ def _same_item(gold: str, given: str, tolerance: float | None) -> bool:
             for gold_side in _approximate_sides(gold)
             for given_side in _approximate_sides(given)
         )
+    if _EQUAL_NAMES.match(gold) and "=" in given:  # math-verify would compare only the ends of the chain.
+        return _same_members(_EQUALS.split(gold), _EQUALS.split(given), tolerance)
+    name = _ASSIGNMENT.match(gold)
+    names_one_number = name and compact(given).startswith(compact(name[0])) and is_number(_last_side(gold))
     if not _EQUALS.search(gold):
         given = _last_side(given)
-    elif not _EQUALS.search(given) and _ASSIGNMENT.match(gold):
-        gold = _last_side(gold)
     elif not _EQUALS.search(given) and _IMPLICIT_EQUATION.fullmatch(gold):
         return False  # math-verify would take its right side for the answer.
-    elif _assign_numbers_to_one_name(gold, given):
+    elif names_one_number or (name and not _EQUALS.search(given)):
         gold, given = _last_side(gold), _last_side(given)
     expected, found = read_quantity(gold), read_quantity(given)
     if found.measure and not expected.has_unit:  # Beside "5 metres", the gold answer "5 m" is no product.
@@ -174,24 +187,12 @@ def _same_item(gold: str, given: str, tolerance: float | None) -> bool:
     return _same_value(expected.value, found.value, tolerance) or _same_share(expected, found, tolerance)
 
 
-def _assign_numbers_to_one_name(gold: str, given: str) -> bool:
-    name = _ASSIGNMENT.match(gold)
-    if not name or not compact(given).startswith(compact(name[0])):
-        return False
-    return _last_side(gold) != gold and read_number(read_quantity(_last_side(gold)).value) is not None
-
-
 def _approximate_sides(answer: str) -> list[str]:
     """Return the exact value and the rounded one of `√2 ≈ 1.41`. A name, as in `v ≈ 3`, is neither."""
-    sides = [side.strip() for side in _APPROXIMATELY.split(UPRIGHT.sub(_words_only_if_approximate, answer))]
-    first, last = sides[0], sides[-1]
-    if last.count(")") > last.count("("):
-        last = last.removesuffix(")")
+    text = re.sub(r"\\[a-z]+\{([^{}]*(?:approximately|about|roughly)[^{}]*)\}", r"\1", answer)
+    sides = [side.strip() for side in _APPROXIMATELY.split(text)]
+    first, last = sides[0], sides[-1].removesuffix(")" * (sides[-1].count(")") - sides[-1].count("(")))
     return [first, last] if re.search(r"(?<![_{])\d|\\pi|\\frac|\\sqrt", first) else [last]
-
-
-def _words_only_if_approximate(upright: re.Match[str]) -> str:
-    return upright[1] if re.search("approximately|about|roughly", upright[1]) else upright[0]
 
 
 def _last_side(answer: str) -> str:
@@ -214,8 +215,9 @@ def _same_value(gold: str, given: str, tolerance: float | None) -> bool:
         return list(map(Fraction, gold_range.groups())) == list(map(Fraction, given_range.groups()))
     if gold_range or given_range:
         return False
-    if _LITERAL.fullmatch(gold):
-        return same_text(gold, given.strip("( )")) or _is_product_of_letters(gold, given)
+    # Letters alone could be a word or an order, so they count as a product only beside a formula, such as m \cdot g.
+    if _LITERAL.fullmatch(gold) and not (gold.isalpha() and re.search(r"\\(?:cdot|times|frac)|[*/^]", given)):
+        return same_text(gold, given.strip("( )"))
     if gold_number is not None and not re.search(r"[\d\\]", given):
         return False  # Words are no number, and need no child process to tell.
     if _same_coordinates(gold, given, tolerance):
@@ -223,12 +225,6 @@ def _same_value(gold: str, given: str, tolerance: float | None) -> bool:
     if _NUMERAL_INDEX.findall(gold) != _NUMERAL_INDEX.findall(given):
         return False  # math-verify drops a numeral's base.
     return symbolic.equal(_as_latex(gold), _as_latex(given)) or _is_near_in_value(gold, given, tolerance)
-
-
-def _is_product_of_letters(gold: str, given: str) -> bool:
-    """Let the gold `mg` accept `m \\cdot g`. Letters alone could be a word or an order, and are compared as text."""
-    is_formula = re.search(r"\\(?:cdot|times|frac)|[*/^]", given)
-    return bool(is_formula) and gold.isalpha() and not _WORD.search(gold) and symbolic.equal(gold, given)
 
 
 def _same_coordinates(gold: str, given: str, tolerance: float | None) -> bool:
@@ -253,13 +249,11 @@ def _is_near_in_value(gold: str, given: str, tolerance: float | None) -> bool:
 def _same_share(expected: Quantity, found: Quantity, tolerance: float | None) -> bool:
     """Compare a percentage with a plain share: 50% is 0.5."""
     gold_number, given_number = read_number(expected.value), read_number(found.value)
-    if gold_number is None or given_number is None:
+    if gold_number is None or given_number is None or expected.has_unit == found.has_unit:
         return False
-    if expected.is_percentage and not found.has_unit:
-        return is_near(gold_number, given_number * 100, rounding_margin(expected.value), tolerance)
-    if found.is_percentage and not expected.has_unit:
-        return is_near(gold_number, given_number / 100, rounding_margin(expected.value), tolerance)
-    return False
+    in_golds_terms = given_number * 100 if expected.is_percentage else given_number / 100
+    is_share = expected.is_percentage or found.is_percentage
+    return is_share and is_near(gold_number, in_golds_terms, rounding_margin(expected.value), tolerance)
 
 
 def _as_latex(value: str) -> str:

@@ -5,7 +5,6 @@ Every search is linear in the length of the text.
 
 import re
 from collections import deque
-from itertools import pairwise
 from typing import NamedTuple
 
 from r2t_lmeval.scoring.equivalence import LONGEST_ANSWER
@@ -17,7 +16,7 @@ READ_CHARACTERS = 1_000_000  # Several times what a budget of 32,768 tokens yiel
 MOST_STATEMENTS = 20
 LONGEST_LINK = 100  # Of the text between two boxes of one answer.
 
-CORRECTION = re.compile(r"(?i)\b(?:no[,.!]|(?:actually|or rather|my mistake|that is wrong)\b)")
+CORRECTION = re.compile(r"(?i)\b(?:no[,.!]|(?:actually|or rather|my mistake|an error|that is wrong)\b)|^\W*is wrong")
 ROUNDING = re.compile(r"(?i)\\approx|≈|\b(?:approximately|about|roughly)\b")
 SENTENCE_END = re.compile(r"(?<![A-Z][a-z])\.\**\s+(?=[A-Z(*])|\N{IDEOGRAPHIC FULL STOP}")  # Not that of "St. Louis".
 
@@ -26,7 +25,11 @@ _BOX_WITHOUT_BRACES = re.compile(r"\\boxed +(-?\d+(?:\.\d+)?|[A-Z])(?=[.,]?(?:[$
 # Only between bare integers: "or 50%" and "or 2 hours" restate a box.
 _CLOSING_HEDGE = re.compile(r"(\\boxed\{-?\d+\}[^\w\n]{0,8}or(?: maybe)? )(?:[$*]|\\\()*+(-?\d++)[\s$*\\).]*+$")
 _BRACE = re.compile(rf"(?P<box>{_BOX_START.pattern})|\\[\\{{}}]|[{{}}]")
-_TAG = re.compile(r"(?i)<(/?)(?:final[ _])?answer>|<\|(?:begin|(end))_of_box\|>|\[(/?)answer\]")
+_OPENING_TAG = r"<(?:final[ _])?answer>|<\|begin_of_box\|>|\[answer\]"
+_CLOSING_TAG = r"</(?:final[ _])?answer>|<\|end_of_box\|>|\[/answer\]"
+_TAG = re.compile(rf"(?i){_OPENING_TAG}|{_CLOSING_TAG}")
+_TAGGED = re.compile(rf"(?is)(?:{_OPENING_TAG})((?:(?!{_OPENING_TAG}|{_CLOSING_TAG}).)*+)(?:{_CLOSING_TAG})")
+_OR_BETWEEN_TAGS = re.compile(rf"(?i)(?:{_CLOSING_TAG})\W{{0,8}}or\W{{0,8}}?(?:{_OPENING_TAG})")
 _SUBJECT = (
     r"answer(?: here| (?:to|for) (?:this|the|your) (?:question|problem))?|ans"
     r"|correct (?!answer)[a-z]+"
@@ -72,6 +75,9 @@ _SCALE = re.compile(r"dozen|hundred|thousand|[a-z]+illion|squared|cubed|factoria
 _BOLD = re.compile(r"\*\*[^*\n]+\*\*|\\(?:textbf|mathbf)\{[^{}]*\}")
 _AFTER_IS = re.compile(r"\b(?:is|are|was|be|equals|get)\W*$")
 _CIRCUMSTANCE = re.compile(r"(?i)\b(?:in|within|after|over|during|for|per|among|out of|with)(?: the| all| these)?\W*$")
+# What comes before a number that the sentence only refers to: "the 4 red ones", "Step 3", "Adding 2", "After 5 days".
+_MENTION = re.compile(r"\b(?:(?i:the|rather than|instead of|step|case)|[A-Z][a-z]+ing|After|With|In|For)$")
+_HEDGE = re.compile(r"\b(?:otherwise|or else|maybe|perhaps|possibly)\b")
 _PLAIN_NUMBER = re.compile(r"\d+(?:[.,]\d+)*")
 _EDGE = " \t\r*#,`"
 
@@ -90,7 +96,7 @@ class Statement(NamedTuple):
 def ending(response: str) -> str:
     """Return the part of a response that is graded. It is empty if a box was cut off while replacing an earlier one."""
     response = _BOX_WITHOUT_BRACES.sub(r"\\boxed{\1}", response[-READ_CHARACTERS:])
-    response = _CLOSING_HEDGE.sub(r"\1\\boxed{\2}", response)
+    response = _CLOSING_HEDGE.sub(r"\1\\boxed{\2}", _OR_BETWEEN_TAGS.sub(" or ", response))
     before, _, last = response.rpartition("\\boxed{")
     if last.count("}") > last.count("{") or "\n\n" in last.rstrip():
         return response
@@ -151,7 +157,8 @@ def _joins_boxes(link: str) -> bool:
 
 def stated_answers(response: str) -> list[Statement]:
     """Return the last few answers in tags, or after "Answer:", "the answer is" and their like, latest first."""
-    found = _tagged_answers(response)
+    tagged = deque(_TAGGED.finditer(response), maxlen=MOST_STATEMENTS)
+    found = [Statement(each.start(1), each[1].strip()[-LONGEST_ANSWER:]) for each in tagged]
     for phrase in deque(_ANSWER_PHRASE.finditer(response), maxlen=MOST_STATEMENTS):
         if not _SUPPOSITION.search(response[max(0, phrase.start() - 40) : phrase.start()]):
             rest = response[phrase.end() : phrase.end() + LONGEST_ANSWER]
@@ -161,27 +168,6 @@ def stated_answers(response: str) -> list[Statement]:
             line = _TAG.split(rest[skipped:].partition("\n")[0])[0]
             found.append(Statement(phrase.end() + skipped, line))
     return sorted((statement for statement in found if statement.text.strip()), reverse=True)
-
-
-def is_called_final(response: str, statement: Statement) -> bool:
-    """Tell whether the words "Final answer" introduce a statement. No other statement replaces a box."""
-    before = response[max(0, statement.start - 40) : statement.start]
-    return bool(re.search(r"(?i)final\W*(?:the )?answer\W*(?:is\W*)?$", before))
-
-
-def _tagged_answers(response: str) -> list[Statement]:
-    tags = deque(_TAG.finditer(response), maxlen=MOST_STATEMENTS)
-    found: list[Statement] = []
-    previous_end = 0
-    for opening, closing in pairwise(tags):
-        if any(opening.groups()) or not any(closing.groups()):
-            continue
-        text = response[opening.end() : closing.start()].strip()[-LONGEST_ANSWER:]
-        if found and re.fullmatch(r"\W*or\W*", response[previous_end : opening.start()]):
-            text = f"{found.pop().text} or {text}"
-        found.append(Statement(opening.end(), text))
-        previous_end = closing.end()
-    return found
 
 
 def without_closing_check(response: str) -> str:
@@ -212,6 +198,7 @@ def closing_value(text: str, question: str, *, numeric: bool) -> str:
 
     A value is taken whole: the 5 of 3\\sqrt{5}, or of "4 or 5", never stands alone. In "she packs 96 jars in 4 hours",
     it is the one in bold, else one that the `question` did not give, else one that is no circumstance, else the last.
+    One that is only mentioned comes after all others, and a sentence that hedges between several has no answer.
     """
     if numeric and (last_digit := re.search(r"\d", text[::-1])):
         text = text[: len(text) - last_digit.start() + 40]
@@ -221,19 +208,23 @@ def closing_value(text: str, question: str, *, numeric: bool) -> str:
         return ""
     earlier = text[: spans[-1][0] + 1]
     sentence_start = max([earlier.rfind("\n"), *(found.start() for found in SENTENCE_END.finditer(earlier))])
+    spans = [span for span in spans if span[0] >= sentence_start]
+    if len(spans) > 1 and _HEDGE.search(text, spans[0][1]):
+        return ""
     # Bold text with a colon is a heading, such as "Step 3:".
     bold = [found for found in _BOLD.finditer(text) if ":" not in text[found.end() - 3 : found.end() + 1]]
     given = set(_PLAIN_NUMBER.findall(question))
 
-    def rank(span: tuple[int, int]) -> tuple[bool, bool, bool, int]:
+    def rank(span: tuple[int, int]) -> tuple[int, ...]:
         start, end = span
         before, numbers = text[:start][-20:], _PLAIN_NUMBER.findall(text, start, end)
         is_bold = any(_NUMERAL.search(text, max(start, found.start()), min(end, found.end())) for found in bold)
         is_result = "=" in text[start:end] or bool(_AFTER_IS.search(before))
         is_given = bool(numbers) and given.issuperset(numbers)
-        return is_bold, is_result or not is_given, is_result or not _CIRCUMSTANCE.search(before), start
+        is_new, is_central = is_result or not is_given, is_result or not _CIRCUMSTANCE.search(before)
+        return is_result or not _MENTION.search(before), is_bold, is_new, is_central, start
 
-    return _value(text, *max((span for span in spans if span[0] >= sentence_start), key=rank), numeric)
+    return _value(text, *max(spans, key=rank), numeric)
 
 
 def _value_spans(text: str, numeric: bool) -> list[tuple[int, int]]:
@@ -241,10 +232,8 @@ def _value_spans(text: str, numeric: bool) -> list[tuple[int, int]]:
     formulas = [range(*found.span()) for found in _INLINE_FORMULA.finditer(text)]
     edges = [0]
     for found in _BREAK.finditer(text):
-        is_product = re.fullmatch("(?!or|and)[a-zA-Z]{2,3}", found[0]) and any(
-            found.start() in each for each in formulas
-        )
-        if not is_product:
+        is_in_formula = any(found.start() in formula for formula in formulas)
+        if not (is_in_formula and re.fullmatch("(?!or|and)[a-zA-Z]{2,3}", found[0])):  # There, ab is a product.
             edges += found.span()
     edges.append(len(text))
     spans: list[tuple[int, int]] = []

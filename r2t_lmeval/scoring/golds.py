@@ -18,7 +18,7 @@ from r2t_lmeval.scoring.notation import exact_number, plain_text
 from r2t_lmeval.scoring.tables import Row, UnusableRowError, is_blank
 
 AnswerIndex = Literal[0, 1, "value"]
-AnswerList = Literal["parts", "alternatives"]
+AnswerList = Literal["parts", "ordered", "alternatives"]
 
 MOST_WORDS = 12
 LONGEST_LIST = 100_000
@@ -53,12 +53,7 @@ _DAY_AND_MONTH = re.compile(
 _WHOLE_DATE = re.compile(
     r"(?:\d\d?([/.])\d\d?\1(?:20)?\d\d|\d\d?-\d\d?-20\d\d|20\d\d([-/.])\d\d?\2\d\d?)(?:[ T]0?0:00(?::00)?)?"
 )
-_AS_TEXT = "Format the column as text and type it again"
-_TURNED_INTO_A_DATE = f"looks like a fraction turned into a date. {_AS_TEXT}"
-_SPREADSHEET_DAMAGE = [
-    (_DAY_AND_MONTH, _TURNED_INTO_A_DATE),
-    (re.compile(r"\d[.,]\d+E\+\d\d"), f"looks like a long number that was rounded. {_AS_TEXT}"),
-]
+_ROUNDED = re.compile(r"\d[.,]\d+E\+\d\d")
 _NUMBER_WITH_COMMA = re.compile(r"[-+]?[\d.\s]*\d,\d+\s?%?")
 
 
@@ -76,11 +71,14 @@ def check_spreadsheet_cell(row: Row, text: str, question: str) -> None:
     """Refuse a gold answer or an option that a spreadsheet has probably rewritten."""
     if row.format not in ("csv", "xlsx"):
         return
-    fault = next((fault for pattern, fault in _SPREADSHEET_DAMAGE if pattern.fullmatch(text)), None)
-    if _WHOLE_DATE.fullmatch(text) and not re.search(r"(?i)\bdates?\b|^when\b|\b(?:what|which) day\b", question):
-        fault = _TURNED_INTO_A_DATE
-    if fault:
-        raise R2TError(f"{row.place}: the answer {text!r} {fault}, or write it as ${text}$ to keep it.")
+    is_date = _WHOLE_DATE.fullmatch(text) and not re.search(r"(?i)\bdates?\b|^when\b|\b(?:what|which) day\b", question)
+    is_rounded = _ROUNDED.fullmatch(text)
+    if is_date or is_rounded or _DAY_AND_MONTH.fullmatch(text):
+        damage = "a long number that was rounded" if is_rounded else "a fraction turned into a date"
+        raise R2TError(
+            f"{row.place}: the answer {text!r} looks like {damage}. Format the column as text and type it again, "
+            f"or write it as ${text}$ to keep it."
+        )
 
 
 def check_comma(row: Row, gold: str, *, has_decimal_points: bool) -> None:
@@ -95,28 +93,31 @@ def check_comma(row: Row, gold: str, *, has_decimal_points: bool) -> None:
     )
 
 
-def listed_golds(row: Row, column: str, written: str, meaning: AnswerList | None) -> list[str]:
-    """Return the right answers in a cell: one, unless it lists alternatives. `written` is the cell as text."""
+def read_golds(row: Row, column: str, meaning: AnswerList | None) -> tuple[str, list[str]]:
+    """Return a cell as text, and the right answers in it: one, unless it lists alternatives."""
     cell = row.cell(column)
-    if isinstance(cell, list):
-        items = [checked_text(row, item, column) for item in cell]
-    elif _QUOTED_LIST.fullmatch(written):  # A list that was saved as text.
+    items = [checked_text(row, item, column) for item in (cell if isinstance(cell, list) and cell else [cell])]
+    written = ", ".join(items)
+    if _QUOTED_LIST.fullmatch(written):  # A list that was saved as text.
         items = [item[1:-1].replace("\\\\", "\\") for item in re.findall(_QUOTED, written)]
-    else:
-        items = [written]
-    if len(items) > 1 and meaning is None:
+    if len(items) == 1 or meaning == "alternatives":
+        return written, items
+    if meaning is None:
         raise R2TError(
             f"{row.place}: '{column}' lists {len(items)} answers. Say what that means with --metadata "
-            "answer_list=parts (all are needed) or answer_list=alternatives (any one is right)."
+            "answer_list=parts (all are needed, in any order), answer_list=ordered (all, in this order) or "
+            "answer_list=alternatives (any one is right)."
         )
-    return [", ".join(items)] if meaning == "parts" else items
+    parts = ", ".join(items)
+    return written, [f"[{parts}]", f"({parts})"] if meaning == "ordered" else [parts]
 
 
 def final_gold(text: str, row: Row, column: str, *, among_solutions: bool) -> str:
     """Return the marked ending of a worked solution, or the text itself. Prose counts, except `among_solutions`."""
+    gold = text
     if marked := _MARKED_ENDING.search(text):
         gold = marked[1].strip()
-    else:
+    elif "box" in text:
         gold = ", ".join(dict.fromkeys(box.text.strip() for box in final_boxes(ending(text)))) or text
     if len(gold) > LONGEST_ANSWER:
         fault = f"is over {LONGEST_ANSWER} characters"
@@ -137,7 +138,7 @@ def final_gold(text: str, row: Row, column: str, *, among_solutions: bool) -> st
 
 def _has_open_brace(text: str) -> bool:
     unescaped = text.replace("\\{", "").replace("\\}", "")
-    return bool(re.search(r"\\[a-zA-Z]+\{", text)) and unescaped.count("{") != unescaped.count("}")
+    return unescaped.count("{") != unescaped.count("}") and bool(re.search(r"\\[a-zA-Z]+\{", text))
 
 
 def reads_as_solution(cell: str) -> bool:
@@ -161,13 +162,11 @@ def read_options(row: Row, columns: Sequence[str]) -> list[str]:
     letters = option_letters(len(values))
     escaped = replace(row, format="json") if len(columns) == 1 else row  # In CSV too, a list is quoted text.
     options = [checked_text(escaped, value, f"option {letter}") for letter, value in zip(letters, values, strict=True)]
-    labels = [
-        re.match(f"(?i){OPTION_LABEL.format(letter)}(?=\\S)", each)
-        for letter, each in zip(letters, options, strict=True)
+    unlabelled = [
+        re.sub(f"(?i)^{OPTION_LABEL.format(letter)}(?=\\S)", "", text)
+        for letter, text in zip(letters, options, strict=True)
     ]
-    if all(labels):
-        return [option[label.end() :] for option, label in zip(options, labels, strict=True) if label]
-    return options
+    return unlabelled if all(short != full for short, full in zip(unlabelled, options, strict=True)) else options
 
 
 def option_named(gold: str, options: Sequence[str], index: AnswerIndex | None, place: str) -> str:

@@ -7,23 +7,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from r2t_lmeval.scoring import extraction
-from r2t_lmeval.scoring.equivalence import LONGEST_ANSWER, same_answer, same_text
-from r2t_lmeval.scoring.extraction import (
-    CORRECTION,
-    SENTENCE_END,
-    Statement,
-    ending,
-    final_boxes,
-    last_line,
-    stated_answers,
-)
-from r2t_lmeval.scoring.notation import list_items, plain_text, read_number
-from r2t_lmeval.scoring.units import read_quantity
+from r2t_lmeval.scoring.equivalence import LONGEST_ANSWER, members, same_answer, same_text
+from r2t_lmeval.scoring.extraction import SENTENCE_END, Statement, ending, final_boxes, last_line, stated_answers
+from r2t_lmeval.scoring.notation import plain_text
+from r2t_lmeval.scoring.units import is_number, read_quantity
 
 Problem = Mapping[str, Any]
 
-MOST_WORDS_AFTER_A_VALUE = 6
-
+# No other statement replaces a box, except that "Answer:" replaces a letter, since GPQA's prompt asks for it.
+_FINAL_LABEL = r"final\W*(?:the )?answer\W*(?:is\W*)?"
+_LETTER_LABEL = rf"{_FINAL_LABEL}|answer\**:\W*"
 _NUMBERED_STEPS = re.compile(r"(?s)\**1[.)] +\S.*?\n\**2[.)] ")
 _CLAUSE_END = re.compile(rf"{SENTENCE_END.pattern}|,? \(?(?:because|since|which)\b|, as | \((?=[a-zA-Z]{{2,}}[ :])")
 _SENTENCE = re.compile(r"(?<![\\a-zA-Z{])[a-zA-Z]{2,}[ :,]|[^\x00-\u2dff]")
@@ -127,7 +120,7 @@ def _last_stated_letter(response: str, letters: str) -> Statement | None:
     """Return the last letter given in a box, after "Answer:" or as the closing line. It is empty if hedged."""
     phrases, boxes = stated_answers(response), final_boxes(response)
     if boxes and _leading_letter(boxes[-1].text, letters, False) is not None:
-        phrases = [phrase for phrase in phrases if _may_replace_a_boxed_letter(response, phrase)]
+        phrases = [phrase for phrase in phrases if _introduces(_LETTER_LABEL, response, phrase)]
     statements = boxes[-1:] + phrases
     closing = last_line(response)
     if _BARE_LETTER.fullmatch(closing.text) or not (statements or _discusses_options(response, closing)):
@@ -140,10 +133,8 @@ def _last_stated_letter(response: str, letters: str) -> Statement | None:
     return None
 
 
-def _may_replace_a_boxed_letter(response: str, phrase: Statement) -> bool:
-    """Beside "Final answer", the line "Answer: X" may, since GPQA's prompt asks for it."""
-    is_labelled = re.search(r"(?i)answer\**:\W*$", response[max(0, phrase.start - 20) : phrase.start])
-    return bool(is_labelled) or extraction.is_called_final(response, phrase)
+def _introduces(label: str, response: str, statement: Statement) -> bool:
+    return bool(re.search(f"(?i)(?:{label})$", response[max(0, statement.start - 40) : statement.start]))
 
 
 def _discusses_options(response: str, closing: Statement) -> bool:
@@ -198,13 +189,10 @@ def _boxed_value(gold: str, response: str, boxes: list[Statement]) -> str:
     last = boxes[-1].text.strip()
     if len(last) > LONGEST_ANSWER:
         return last
-    expected = len(list_items(gold)) + gold.count(r"\pm")
-    parts = list_items(last)
-    if len(boxes) < expected and len(parts) == 1 and not re.search(r"\\pm|\\\{|±", last):
+    expected, parts = len(members(gold[:LONGEST_ANSWER])), members(last)
+    if len(boxes) < expected and len(parts) == 1:
         boxes = final_boxes(response, several=True)
         boxes = boxes if len(boxes) == expected else _last_of_each(boxes)
-    if len(boxes) == 1:
-        return last
     if len(boxes) == 2 and extraction.ROUNDING.search(extraction.text_between(response, *boxes)):
         return f"{boxes[0].text.strip()} \\approx {last}"
     values = [box.text.strip() for box in boxes]
@@ -222,14 +210,14 @@ def _last_of_each(boxes: list[Statement]) -> list[Statement]:
 def _final_answer_after(gold: str, response: str, box: Statement) -> str:
     """Return a "Final answer" that follows the last box and replaces it. A rounded or reworded copy does not."""
     rest = response[box.end :]
-    stated = [statement for statement in stated_answers(rest) if extraction.is_called_final(rest, statement)]
+    stated = [statement for statement in stated_answers(rest) if _introduces(_FINAL_LABEL, rest, statement)]
     if not stated:
         return ""
     clause = _CLAUSE_END.split(stated[0].text)[0]
     if _is_words(gold):
         words = _words_in(gold, clause)
         return words if len(plain_text(words).split()) == len(plain_text(gold).split()) else ""
-    value = extraction.opening_value(clause, numeric=_is_number(gold))
+    value = extraction.opening_value(clause, numeric=is_number(gold))
     has_more_words = _WORDS.search(plain_text(clause).removeprefix(plain_text(value)))
     is_rounded = re.search(r"\.\d|%|approx|about|roughly", clause) and not re.search(r"\.\d|%", box.text)
     return "" if has_more_words or is_rounded else value
@@ -241,14 +229,14 @@ def _stated_value(gold: str, response: str, question: str) -> str:
     for statement in stated_answers(response):
         rest = response[statement.start :]
         clause = _CLAUSE_END.split(statement.text)[0]
-        if (correction := CORRECTION.search(rest, len(clause))) and re.search(r"\d", rest[correction.end() :]):
+        correction = extraction.CORRECTION.search(rest, len(clause))
+        if correction and re.search(r"\d", rest[correction.end() :]):
             break
         if _is_words(gold):
             return _words_in(gold, clause)
         if _NUMBERED_STEPS.match(rest):
             continue
-        opens_with_value = extraction.opening_value(clause, numeric=_is_number(gold))
-        if opens_with_value and len(_WORDS.findall(clause)) <= MOST_WORDS_AFTER_A_VALUE:
+        if extraction.opening_value(clause, numeric=is_number(gold)):
             return _value_in(gold, clause, question, stated=True)
         # Before further mathematics, "Answer:" and a sentence only open the working.
         if statement.start >= last_line(response).start or not re.search(r"[\d$=\\]", response[statement.end :]):
@@ -271,16 +259,12 @@ def _last_sentence(response: str) -> str:
 def _value_in(gold: str, sentence: str, question: str, *, stated: bool) -> str:
     if _is_words(gold) or not _SENTENCE.search(sentence):
         return sentence.strip()
-    numeric = _is_number(gold)
+    numeric = is_number(gold)
     opening = extraction.opening_value(sentence, numeric=numeric) if stated else ""
     is_hedged = re.search(r"\bor\b|\d\W* (?:is|was|seems|would be) (?:not|impossible|too|wrong|incorrect)\b", sentence)
     if opening and is_hedged:
         return sentence.strip()
     return opening or extraction.closing_value(sentence, question, numeric=numeric)
-
-
-def _is_number(answer: str) -> bool:
-    return read_number(read_quantity(answer).value) is not None
 
 
 def _is_words(gold: str) -> bool:

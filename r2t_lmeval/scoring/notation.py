@@ -8,6 +8,9 @@ from functools import lru_cache
 
 from r2t_lmeval.problems import SPACING
 
+FEWEST_ROUNDED_DIGITS = 3
+FLOAT_DIGITS = 15  # A spreadsheet's or a float's further digits are noise.
+
 _FULL_WIDTH = {chr(code + 0xFEE0): chr(code) for code in range(ord("!"), ord("~"))}
 _SYMBOLS = str.maketrans(
     _FULL_WIDTH
@@ -71,6 +74,7 @@ _REWRITES = [
         (r"\^ ?\\prime|\^\{ ?\\prime ?\}", "'"),
         (r"\^\{ ?\\prime ?\\prime ?\}", "''"),
         # Mathematics as a programmer types it.
+        (r"\b(?:np|numpy|math)\.(?=[a-z]+\(|pi\b)", ""),
         (r"(?<=[\w)])(?:\*\*| \*\* )(?=[\w(-])", "^"),
         (r"\^(-\d+)", r"^{\1}"),
         (rf"\^ ?{_PARENTHESISED}", r"^{\1}"),
@@ -95,10 +99,6 @@ _LIST_TOKEN = re.compile(
     rf"(?P<separator>(?:[,;] ?)?{_JOINING_WORD}|[,;])|(?P<opening>[(\[{{])|(?P<closing>[)\]}}])"
     r"|(?<![\d.])(?<!\d,)[1-9]\d{0,2}(?:,\d{3})+(?!,?\d)"  # The commas of 1,000,000 separate nothing.
 )
-
-FEWEST_ROUNDED_DIGITS = 3
-FLOAT_DIGITS = 15  # A spreadsheet's or a float's further digits are noise.
-
 _RECURRING = re.compile(r"(?P<sign>-?)(?P<whole>\d*\.)(?P<fixed>\d*)\\(?:overline|bar)\{(?P<period>\d+)\}", re.ASCII)
 _POWER_OF_TEN = re.compile(r"(?<=\d)(?:\\times|\\cdot|\*|x)10\^(?:\{([-+]?\d{1,3})\}|(\d{1,3}))$")
 
@@ -174,9 +174,7 @@ def rounding_margin(gold: str) -> Fraction:
     _, digits, exponent = Decimal(text).as_tuple()
     if len(digits) < FEWEST_ROUNDED_DIGITS:
         return Fraction(0)
-    if len(digits) > FLOAT_DIGITS:
-        return Fraction(10) ** (int(exponent) + len(digits) - FLOAT_DIGITS) / 2
-    return Fraction(10) ** int(exponent) / 2
+    return Fraction(10) ** (int(exponent) + max(0, len(digits) - FLOAT_DIGITS)) / 2
 
 
 def is_near(gold: Fraction, given: Fraction, margin: Fraction, tolerance: float | None) -> bool:

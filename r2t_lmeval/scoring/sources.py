@@ -6,9 +6,9 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from r2t_lmeval.digest import digest
 from r2t_lmeval.errors import R2TError, hub_error
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 DATA_FILE = "data file"
 MOST_NAMED_ROWS = 100
+FEW_ROWS = 10
 
 _OWN_COPY = "set R2T_DATA to a folder that holds a copy"
 _HUB_NAME = re.compile(rf"{HUB_PREFIX}(?:datasets/)?(?P<dataset>[\w.-]+/[\w.-]+)/?(?:@(?P<revision>\S+))?")
@@ -30,14 +31,12 @@ _HUB_NAME = re.compile(rf"{HUB_PREFIX}(?:datasets/)?(?P<dataset>[\w.-]+/[\w.-]+)
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class DataSource:
+class DataSource(NamedTuple):
     name: str  # A path, or hf://OWNER/NAME with any config and split.
     revision: str | None = None  # The Hub's commit.
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     """A problem, and the place where it was listed."""
 
     place: str
@@ -76,18 +75,23 @@ def collect(
 ) -> ProblemSet:
     """Keep the first entry of each problem. `faults` has a message for each row that made no entry.
 
-    Those rows are left out, as is a problem with two gold answers. If that is most rows, a column must be wrong.
+    Those rows are left out, as is a problem with two gold answers. That may be half of a small file, or a
+    quarter of a large one: with more, a column is wrong or the file is damaged, and the rest cannot be trusted.
     """
     check_ids((entry.problem for entry in entries), source)
     rows, faults, kept = len(entries) + len(faults), list(faults), []
-    for copies in _by_identity(entries):
-        if _agree(copies):
+    by_identity = defaultdict(list)
+    for entry in entries:
+        text = statement(entry.problem | {"options": list(entry.options)}) or ""
+        by_identity[problem_identity(text, _pixels(entry.problem))].append(entry)
+    for copies in by_identity.values():
+        if len(copies) == 1 or _agree(copies):
             kept.append(copies[0].problem)
         else:
             golds = " and ".join(map(repr, dict.fromkeys(entry.problem["answer"] for entry in copies)))
             cure = "Correct one, or delete it."
             faults += [f"{entry.place}: this problem is listed with the answers {golds}. {cure}" for entry in copies]
-    if 2 * len(faults) > rows:
+    if len(faults) > min(rows / 2, max(rows / 4, FEW_ROWS)):
         raise R2TError(f"{faults[0]} In all, {len(faults)} of {rows} rows cannot be used, too many to leave out.")
     problems = ProblemSet(kept, source, published_size)
     problems.left_out, problems.merged = len(faults), rows - len(faults) - len(kept)
@@ -106,14 +110,6 @@ def check_ids(problems: Iterable[dict[str, object]], source: DataSource) -> None
             raise R2TError(f"{source.name} has {count} rows with the id {problem_id}. Keep one of them.")
 
 
-def _by_identity(entries: Sequence[Entry]) -> Iterable[list[Entry]]:
-    groups = defaultdict(list)
-    for entry in entries:
-        text = statement(entry.problem | {"options": list(entry.options)}) or ""
-        groups[problem_identity(text, _pixels(entry.problem) if "image" in entry.problem else "")].append(entry)
-    return groups.values()
-
-
 def _agree(copies: Sequence[Entry]) -> bool:
     """Tell whether the copies of a problem have one gold answer, though they list their options in other orders."""
     if not copies[0].options:
@@ -123,7 +119,7 @@ def _agree(copies: Sequence[Entry]) -> bool:
 
 
 def _pixels(problem: dict[str, Any]) -> str:
-    return digest(problem["image"].size, problem["image"].tobytes())
+    return digest(problem["image"].size, problem["image"].tobytes()) if "image" in problem else ""
 
 
 def local_file(name: str) -> Path | None:
@@ -137,22 +133,28 @@ def local_file(name: str) -> Path | None:
     return path
 
 
-def local_rows(path: Path, columns: Sequence[str]) -> tuple[list[dict[str, Any]], DataSource]:
-    """Return the named columns of a benchmark's file."""
-    return _selected(read_table(path, [[name] for name in columns], DATA_FILE), columns), DataSource(str(path))
+def published_rows(
+    file: str, dataset: str, split: str, columns: Sequence[str]
+) -> tuple[list[dict[str, Any]], DataSource]:
+    """Return the named columns of a benchmark: of its `file` in R2T_DATA, or else from the Hub, with images decoded."""
+    if path := local_file(file):
+        rows, source = read_table(path, [[name] for name in columns], DATA_FILE), DataSource(str(path))
+    else:
+        import datasets
+
+        with _explained_hub_errors(dataset, _OWN_COPY):
+            table = datasets.load_dataset(dataset, split=split)
+        rows = [Row.of(f"{dataset}, row {number}", row.items(), "arrow") for number, row in enumerate(table, start=1)]
+        source = _hub_source(dataset, table, split=split)
+    for row, column in product(rows, columns):
+        if row.cell(column) in (None, ""):
+            raise R2TError(f"{row.place}: '{column}' is missing or empty. The columns are {', '.join(columns)}.")
+    return [{column: row.cell(column) for column in columns} for row in rows], source
 
 
-def hub_rows(dataset: str, split: str, columns: Sequence[str]) -> tuple[list[dict[str, Any]], DataSource]:
-    """Return the named columns of a benchmark on the Hub, with its images decoded."""
-    import datasets
-
-    with _explained_hub_errors(dataset, _OWN_COPY):
-        table = datasets.load_dataset(dataset, split=split)
-    rows = [Row.of(f"{dataset}, row {number}", row.items(), "arrow") for number, row in enumerate(table, start=1)]
-    return _selected(rows, columns), _hub_source(dataset, table, split=split)
-
-
-def hub_file(dataset: str, name: str) -> tuple[Path, DataSource]:
+def published_file(dataset: str, name: str) -> tuple[Path, DataSource]:
+    if local := local_file(name):
+        return local, DataSource(str(local))
     import huggingface_hub
 
     with _explained_hub_errors(dataset, _OWN_COPY):
@@ -206,14 +208,6 @@ def _commit_in(cached_file: str) -> str | None:
     """Both libraries keep a download in a folder that is named for its commit, and so know it offline too."""
     folder = Path(cached_file).parent.name
     return folder if re.fullmatch("[0-9a-f]{40}", folder) else None
-
-
-def _selected(rows: Sequence[Row], columns: Sequence[str]) -> list[dict[str, object]]:
-    for row in rows:
-        for column in columns:
-            if row.cell(column) in (None, ""):
-                raise R2TError(f"{row.place}: '{column}' is missing or empty. The columns are {', '.join(columns)}.")
-    return [{column: row.cell(column) for column in columns} for row in rows]
 
 
 @contextmanager

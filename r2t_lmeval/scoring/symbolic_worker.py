@@ -7,8 +7,6 @@ import re
 import signal
 import sys
 import warnings
-from collections import Counter
-from collections.abc import Callable
 from contextlib import suppress
 from fractions import Fraction
 from functools import lru_cache
@@ -101,14 +99,7 @@ def equal(gold: str, given: str) -> bool:
             return bool(sympy.simplify(expected - found) == 0)
         if differ_in_value(expected, found):
             return False
-    if differ_in_repeats(expected, found):
-        return False
     return math_verify.verify(expected, found, timeout_seconds=None) and not differ_in_scale(expected, found)
-
-
-def members(parsed: Parsed) -> list[Parsed]:
-    """Return the items of a list or a chain of relations as they were written, repeats included."""
-    return list(getattr(parsed, "_unsorted_args", parsed.args))
 
 
 def is_matrix(parsed: Parsed) -> bool:
@@ -117,7 +108,7 @@ def is_matrix(parsed: Parsed) -> bool:
 
 def is_inequality(parsed: Parsed) -> bool:
     if isinstance(parsed, sympy.And | sympy.FiniteSet):
-        return all(is_inequality(member) for member in members(parsed))
+        return all(is_inequality(member) for member in parsed.args)
     return isinstance(parsed, Relational) and not isinstance(parsed, sympy.Eq)
 
 
@@ -131,7 +122,7 @@ def solution_set(parsed: Parsed, text: str) -> Parsed:
         raise NotImplementedError
     if isinstance(parsed, Relational):
         return parsed.func(parsed.lhs.doit(), parsed.rhs.doit()).as_set()
-    parts = [solution_set(member, text) for member in members(parsed)]
+    parts = [solution_set(member, text) for member in parsed.args]
     common = sympy.Intersection(*parts)
     # The parser reads "and", "or" and a comma alike.
     are_alternatives = isinstance(parsed, sympy.FiniteSet) and (re.search(r"\bor\b", text) or common.is_empty)
@@ -158,21 +149,12 @@ def is_multiple(expected: Relational, found: Relational) -> bool:
     return bool(found.rel_op == (expected if ratio.is_positive else expected.reversed).rel_op)
 
 
-def differ_in_repeats(expected: Parsed, found: Parsed) -> bool:
-    """Tell 2, 2, 7 from (2, 7) and from 2, 7, 7, which as sets are equal."""
-    lists = [members(side) if isinstance(side, sympy.FiniteSet) else None for side in (expected, found)]
-    if not any(items and len(set(items)) < len(items) for items in lists):
-        return False
-    first, second = (
-        Counter(describe(item.doit()) for item in members(coordinates(side))) for side in (expected, found)
-    )
-    return first != second
-
-
 def differ_in_value(expected: sympy.Expr, found: sympy.Expr) -> bool:
     """Tell most wrong answers by their value at one point, which is far quicker than failing to simplify."""
+    variables = expected.free_symbols | found.free_symbols
+    point = {each: 1 + sympy.Rational(random.Random(each.name).randrange(1, 997), 997) for each in variables}
     with suppress(TypeError, ValueError, AttributeError):
-        first, second = sample(expected), sample(found)
+        first, second = (side.evalf(DIGITS, subs=point) for side in (expected, found))
         if first.is_finite and second.is_finite and first.is_number and second.is_number:
             return bool(abs(first - second) > 1e-9 * (1 + abs(first)))
     return False
@@ -189,34 +171,14 @@ def differ_in_scale(expected: Parsed, found: Parsed) -> bool:
     return bool(first.is_finite and first != 0 and abs(second / first - 1).evalf() > 1e-20)
 
 
-def sample(expression: sympy.Expr) -> sympy.Expr:
-    """Evaluate with each variable at a value between 1 and 2 that depends on its name alone."""
-    point = {
-        symbol: 1 + sympy.Rational(random.Random(symbol.name).randrange(1, 997), 997)
-        for symbol in expression.free_symbols
-    }
-    return expression.evalf(DIGITS, subs=point)
-
-
 def real_value(text: str) -> str | None:
+    """Raises, or returns None, for anything but a real number."""
     value = parse(text).doit()
-    if not isinstance(value, sympy.Expr) or not value.is_number:
-        return None
     if not value.is_Rational:
         value = value.evalf(DIGITS)
     if not (value.is_Rational or value.is_Float) or (value != 0 and abs(sympy.log(abs(value), 2).evalf()) > MOST_BITS):
         return None
     return str(value)
-
-
-def describe(parsed: Parsed) -> str:
-    """Write out the structure, with each expression replaced by its value at one point."""
-    if isinstance(parsed, sympy.Expr):
-        return str(parsed if parsed.is_Rational else sample(parsed).evalf(12))
-    return f"{type(parsed).__name__}{[describe(part) for part in parsed.args]}"
-
-
-OPERATIONS: dict[str, Callable[..., object]] = {"equal": equal, "real_value": real_value}
 
 
 def serve() -> None:
@@ -235,7 +197,7 @@ def serve() -> None:
             # With no handler, the signal ends the process even in the middle of one huge multiplication.
             signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
         try:
-            reply = OPERATIONS[operation](*expressions)
+            reply = real_value(*expressions) if operation == "real_value" else equal(*expressions)
         except Exception:  # The parser raises plain `Exception` on text that is not mathematics.
             reply = None
         print(json.dumps(reply), file=replies, flush=True)

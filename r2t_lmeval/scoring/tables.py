@@ -12,7 +12,7 @@ import math
 import re
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import lru_cache
@@ -64,16 +64,15 @@ class Row:
             by_name[name] = _NAMED_TWICE if name in by_name else cell
         return cls(place, by_name, format, delimiter)
 
-    def has(self, column: str) -> bool:
-        return column_name(column) in self.cells or self.cell(column) is not None
-
     def cell(self, column: str) -> object:
-        """Return the cell as the file holds it, or None if there is none. `a.b` also names the field b of column a."""
-        outer, _, field = column.rpartition(".")
-        if outer and column_name(column) not in self.cells:
-            fields = self.cell(outer)
-            return Row.of(self.place, fields.items(), self.format).cell(field) if isinstance(fields, dict) else None
-        cell = self.cells.get(column_name(column))
+        """Return the cell as the file holds it, or None. `a.b` also names the field or the item b of column a."""
+        name = column_name(column)
+        if name not in self.cells and "." in column:
+            outer, _, field = column.rpartition(".")
+            whole = self.cell(outer)
+            parts = whole.items() if isinstance(whole, dict) else enumerate(whole if isinstance(whole, list) else ())
+            return Row.of(self.place, parts, self.format).cell(field)
+        cell = self.cells.get(name)
         if cell is _NAMED_TWICE:
             raise R2TError(f"{self.place}: more than one column is named '{column}'. Rename all but one.")
         return cell
@@ -85,17 +84,14 @@ class Row:
         """Return a value that is in `column`, or is a part of its cell, as stripped text that is not empty."""
         if is_blank(value):
             raise UnusableRowError(f"{self.place}: '{column}' is empty. Fill it in, or delete the row.")
-        if isinstance(value, bool):
-            return str(value).lower()
         if self.format == "xlsx" and isinstance(value, datetime.date | datetime.time | datetime.timedelta):
             raise R2TError(
                 f"{self.place}: '{column}' holds {value}, as if a fraction or a ratio had turned into a date or a "
                 "time. Format the column as text and type it again."
             )
-        is_number = isinstance(value, int | float | Decimal) and math.isfinite(value)
-        if not is_number and not isinstance(value, str):
+        if not isinstance(value, str) and not (isinstance(value, int | float | Decimal) and math.isfinite(value)):
             raise UnusableRowError(f"{self.place}: '{column}' must be text or a finite number.")
-        text = str(value)
+        text = str(value).lower() if isinstance(value, bool) else str(value)
         if self.format in ("csv", "xlsx") and _ERROR_VALUE.fullmatch(text.strip()):
             raise R2TError(f"{self.place}: '{column}' is the error value {text}. Format it as text and type it again.")
         if broken := _BROKEN_CHARACTER.search(text):
@@ -114,10 +110,14 @@ def read_table(path: Path, columns: Columns, kind: str, sheet: str | None = None
         rows = _parquet_rows(content, source)
     elif suffix == ".xlsx":
         rows = _workbook_rows(content, columns, source, sheet)
-    elif suffix in JSON_SUFFIXES:
-        rows = list(_json_rows(_decoded(content, source), source))
     else:
-        rows = _csv_rows(_decoded(content, source), columns, source)
+        try:
+            text = content.decode("utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise R2TError(
+                f"{source} is not UTF-8 text (byte {error.start}). Save it as UTF-8, or as .xlsx."
+            ) from error
+        rows = list(_json_rows(text, source)) if suffix in JSON_SUFFIXES else _csv_rows(text, columns, source)
     if not rows:
         raise R2TError(f"{source} has no rows. It needs at least one.")
     return rows
@@ -127,21 +127,13 @@ def is_blank(cell: object) -> bool:
     return cell is None or cell == [] or (isinstance(cell, str) and not cell.strip())
 
 
-def column_name(header: object) -> str:
-    return _normalised(str(header)[:_LONGEST_NAME])
-
-
-@lru_cache(maxsize=1024)
-def _normalised(header: str) -> str:
-    return re.sub(r"[\W_]+", "", header.casefold())
-
-
-def has_columns(header: Iterable[object], columns: Columns) -> bool:
-    return not _absent(header, columns)
+@lru_cache(maxsize=1024, typed=True)
+def column_name(header: Hashable) -> str:
+    return re.sub(r"[\W_]+", "", str(header)[:_LONGEST_NAME].casefold())
 
 
 def _has_header(records: Sequence[Record], columns: Columns) -> bool:
-    return any(has_columns(cells, columns) for _, cells in records[:HEADER_SEARCH_ROWS])
+    return any(not _absent(cells, columns) for _, cells in records[:HEADER_SEARCH_ROWS])
 
 
 def missing_columns(candidates: Sequence[Record], columns: Columns, source: str) -> R2TError:
@@ -160,7 +152,7 @@ def _rows_under_header(
     filled = (record for record in records if not all(map(is_blank, record[1])))
     titles = []
     for place, cells in filled:
-        if has_columns(cells, columns):
+        if not _absent(cells, columns):
             header = [column_name(cell) for cell in cells]
             break
         titles.append((place, cells))
@@ -206,40 +198,26 @@ def _gunzipped(content: bytes, source: str) -> bytes:
     return unpacked
 
 
-def _decoded(content: bytes, source: str) -> str:
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise R2TError(f"{source} is not UTF-8 text (byte {error.start}). Save it as UTF-8, or as .xlsx.") from error
-
-
 def _json_rows(text: str, source: str) -> Iterator[Row]:
-    if text.lstrip().startswith("["):
-        items = _json_value(text, source, first_line=1)
-        assert isinstance(items, list)
-        values = [(f"{source}, item {number}", item) for number, item in enumerate(items, start=1)]
-    else:
-        # Joined files keep their byte-order marks.
-        lines = enumerate((line.lstrip("\ufeff") for line in io.StringIO(text, newline=None)), start=1)
-        values = [
-            (f"{source}, line {number}", _json_value(line, source, number)) for number, line in lines if line.strip()
-        ]
-    for place, value in values:
-        if not isinstance(value, dict):
-            raise R2TError(f"{place}: not a JSON object. Write one object per line.")
-        yield Row.of(place, value.items(), "json")
-
-
-def _json_value(text: str, source: str, first_line: int) -> object:
-    try:
-        return _JSON_DECODER.decode(text.rstrip())
-    except json.JSONDecodeError as error:
-        raise R2TError(
-            f"{source}, line {first_line + error.lineno - 1}: not valid JSON ({error.msg}: column {error.colno}). "
-            "Write one whole object per line, or one array, and double every backslash."
-        ) from error
-    except (ValueError, RecursionError) as error:
-        raise R2TError(f"{source}, line {first_line}: {error}. Write one flat object per line.") from error
+    is_array = text.lstrip().startswith("[")
+    for line, part in enumerate([text] if is_array else io.StringIO(text, newline=None), start=1):
+        part = part.lstrip("\ufeff").rstrip()  # Joined files keep their byte-order marks.
+        if not part:
+            continue
+        try:
+            parsed = _JSON_DECODER.decode(part)
+        except json.JSONDecodeError as error:
+            raise R2TError(
+                f"{source}, line {line + error.lineno - 1}: not valid JSON ({error.msg}: column {error.colno}). "
+                "Write one whole object per line, or one array, and double every backslash."
+            ) from error
+        except (ValueError, RecursionError) as error:
+            raise R2TError(f"{source}, line {line}: {error}. Write one flat object per line.") from error
+        for number, value in enumerate(parsed if is_array else [parsed], start=1):
+            place = f"{source}, item {number}" if is_array else f"{source}, line {line}"
+            if not isinstance(value, dict):
+                raise R2TError(f"{place}: not a JSON object. Write one object per line.")
+            yield Row.of(place, value.items(), "json")
 
 
 def _without_repeated_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:
@@ -291,21 +269,20 @@ def _csv_records(text: str, delimiter: str, source: str, *, strict: bool) -> Ite
 def arrow_rows(table: "pyarrow.Table", source: str) -> list[Row]:
     import pyarrow
 
-    columns = []
-    for column in table.columns:
-        if pyarrow.types.is_floating(column.type):  # As text, a float32 keeps its shortest digits, and 13.0 is 13.
-            columns.append([text and _written_out(text) for text in column.cast(pyarrow.string()).to_pylist()])
-        else:
-            columns.append(column.to_pylist())
+    # As text, a float32 keeps its shortest digits, and 13.0 is 13.
+    columns = [
+        map(_written_out, each.cast("string").to_pylist()) if pyarrow.types.is_floating(each.type) else each.to_pylist()
+        for each in table.columns
+    ]
     return [
         Row.of(f"{source}, row {number}", zip(table.column_names, values, strict=True), "arrow")
         for number, values in enumerate(zip(*columns, strict=True), start=1)
     ]
 
 
-def _written_out(number: str) -> str:
+def _written_out(number: str | None) -> str | None:
     """Undo Arrow's 1.23e+10, which as a gold answer would accept whatever rounds to it. A float holds 15 digits."""
-    return f"{Decimal(number):f}" if re.search(r"e\+1[0-5]$", number) else number
+    return f"{Decimal(number):f}" if number and re.search(r"e\+1[0-5]$", number) else number
 
 
 def _parquet_rows(content: bytes, source: str) -> list[Row]:
@@ -318,11 +295,10 @@ def _parquet_rows(content: bytes, source: str) -> list[Row]:
         _check_unpacked_size(sum(group.total_byte_size for group in groups), source)
         cells = sum(group.column(index).num_values for group in groups for index in range(group.num_columns))
         _check_unpacked_size(cells * CELL_BYTES, source)
-        for batch in file.iter_batches(
-            batch_size=16
-        ):  # A repeated text is stored once, so only reading shows its size.
+        # A repeated text is stored once, so only reading shows its size.
+        for batch in file.iter_batches(batch_size=16, use_threads=False):
             batches.append(batch)
-            size += batch.nbytes
+            size += batch.get_total_buffer_size()
             _check_unpacked_size(size, source)
     except (pyarrow.ArrowException, OSError) as error:
         raise R2TError(f"{source} is damaged, or is not Parquet ({error}). Copy it again.") from error

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import lru_cache
 
-from r2t_lmeval.scoring.notation import UPRIGHT, plain_text, without_markup
+from r2t_lmeval.scoring.notation import UPRIGHT, plain_text, read_number, without_markup
 
 LONGEST_UNIT = 120
 
@@ -128,6 +128,11 @@ def read_quantity(answer: str) -> Quantity:
         if quantity := _with_unit(value, text[start.start() :]):
             return quantity
     return Quantity(plain)
+
+
+def is_number(answer: str) -> bool:
+    """Tell whether an answer is a plain number, with or without a unit."""
+    return read_number(read_quantity(answer).value) is not None
 
 
 def unit_symbol(word: str) -> str | None:

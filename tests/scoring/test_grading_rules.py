@@ -130,6 +130,19 @@ u = \begin{pmatrix} 1 \\ 2 \end{pmatrix} ~ u = (1, 2) ! w = \begin{pmatrix} 1 \\
 AC ~ A, C ~ \text{A and C} ! A ! A, B, C
 2\varphi_0 ~ 2\phi_{0} ! 2\phi_1
 E. coli ~ \text{E. coli} ! E
+(0, 1) ~ 0, 1 ! \{0, 1\} ! 1, 0
+0, 1 ~ \{0, 1\} ! 0 < x < 1 ! [0, 1]
+(\pm 1, \pm 2) ~ (1, 2), (-1, 2), (1, -2), (-1, -2) ! (1, 2), (-1, -2)
+(1 \pm a, 2 \mp a) ~ (1-a, 2+a), (1+a, 2-a) ! (1+a, 2+a), (1-a, 2-a)
+a=b=c ~ a = b = c ~ c=b=a ! a=c
+x=y=1 ~ y=x=1 ! x=1 ! x=z=1
+5 \pm 1 ~ 4, 6 ~ (5 \pm 1)\text{ cm} ~ 5 \mp 1 ! 5 \pm 2 ! 5
+\frac{1\pm\sqrt5}{2} ~ \frac{1-\sqrt5}{2}, \frac{1+\sqrt5}{2} ~ \frac12 \pm \frac{\sqrt5}{2} ! \frac{-1\pm\sqrt5}{2}
+x=1, y=2 ~ (x, y) = (1, 2) ~ (y, x) = (2, 1) ! (x, y) = (2, 1)
+(x, y) = (1, 2) ~ y=2, x=1 ~ 1, 2 ~ (1, 2) ! 2, 1 ! x=2, y=1
+y = 2x + 3 ~ y = x + \frac{y+3}{2}
+true ~ \text{Yes} ~ True ! \text{No}
+np.arcsin(10/13) ~ \arcsin\left(\frac{10}{13}\right) ! \arccos\left(\frac{10}{13}\right)
 """
 
 RESPONSES = r"""
@@ -156,6 +169,10 @@ RESPONSES = r"""
 5 ~ Final answer: He runs **5** laps.⏎⏎Ask me for more! ~ The answer is 5.⏎We count laps rather than the 9 turns.
 5 ! Answer: 5 is not possible.
 5 ~ \boxed{3}, so \boxed{5} { {
+5 ! Adding the **5** red ones gives a total of 7. ! Rather than **5**, we get 7. ! **Case 5** gives 9.
+5 ! By **Step 5**, the total is 9. ! So the 5 cases result in 9. ! It could be **5**, or else maybe it is 3.
+5 ! It is 3 if n is odd and 5 otherwise. ! It is 5 if n is odd and 3 otherwise.
+2, 5 ! First \boxed{2}. Wait, I made an error. So it is \boxed{5}. ! \boxed{2} is wrong. The result is \boxed{5}.
 7, 1, 7 ~ (i) \boxed{7}⏎(ii) \boxed{1}⏎(iii) \boxed{7} ! (i) \boxed{7}⏎(ii) \boxed{1}
 2, 5 ~ \[\boxed{2}\]⏎\[\boxed{2, 5}\] ! \boxed{2, 7} or \boxed{2, 5}
 5 ! So it is $\frac{\pi}{5}$. ! It equals 2^5. ! It is $5!$. ! The length is 5\sqrt{2} cm. ! It is 4 or 5.
@@ -251,6 +268,7 @@ def test_an_equation_is_not_answered_by_its_right_side(gold, boxed, right):
     [
         ("How long do 45 rooms take?", "It takes 15 hours to clean 45 rooms.", "15"),
         ("How long do 45 rooms take?", "She cleans 45 rooms in 15 hours.", "15"),
+        ("Tom has 7 boxes left after some are lost. How many are left?", "After 3 are lost, he has 7 left.", "7"),
         ("Tom has 4 bags of 3 eggs. How many thirds?", "With 12 eggs the number of thirds is 4.", "4"),
     ],
 )

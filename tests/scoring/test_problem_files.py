@@ -520,3 +520,43 @@ def test_a_far_cell_that_is_only_formatted_changes_nothing(read):
     workbook["S"]["XFD10000"].number_format = "0.00"
     workbook.save(content)
     assert pairs(read(content.getvalue(), "a.xlsx")) == [("a", "1")]
+
+
+def test_a_list_in_order_is_not_answered_by_its_items_in_another(read):
+    benchmark = read(lines({"Question": "Give [mean, variance].", "Answer": [1, 0.25]}), answer_list="ordered")
+    answers = ("[1, 0.25]", r"(1, \frac14)", "1, 0.25", "0.25, 1", "[0.25, 1]", "1")
+    assert [benchmark.grade(benchmark.load()[0], f"\\boxed{{{each}}}") for each in answers] == [True] * 3 + [False] * 3
+
+
+def test_a_row_that_names_its_picture_is_left_out(read):
+    rows = [SUMS[0] | {"Picture": None}, SUMS[1] | {"Picture": "images/a.jpg"}, SUMS[2] | {"source": "scan.png"}]
+    problems = read(lines(*rows)).load()
+    assert ([problem["id"] for problem in problems], problems.left_out) == (["1", "3"], 1)
+
+
+def test_the_problem_can_be_taken_from_a_chat_with_a_system_message(read):
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "a"}]
+    content = lines({"prompt": chat, "reward_model": {"ground_truth": ["72"]}})
+    with pytest.raises(R2TError, match=r"problem_column=prompt\.1\.content"):
+        read(content)
+    assert pairs(read(content, problem_column="prompt.1.content")) == [("a", "72")]
+
+
+def test_a_column_that_spoils_a_third_of_a_large_file_is_not_scored(read):
+    """The first 20 passages have two questions each."""
+    rows = [
+        {"context": f"c{min(row, 39 - row) if row < 40 else row}", "question": row, "answer": row} for row in range(120)
+    ]
+    with pytest.raises(R2TError, match="40 of 120 rows cannot be used"):
+        read(lines(*rows), problem_column="context")
+    assert read(lines(*rows[10:]), problem_column="context").load().left_out == 20
+
+
+def test_in_a_column_named_solution_prose_is_never_a_gold_answer(read):
+    solutions = ["1", "2", "We get 3 in the end."]
+    problems = read(lines(*({"problem": text[::-1], "solution": text} for text in solutions))).load()
+    assert ([problem["answer"] for problem in problems], problems.left_out) == (["1", "2"], 1)
+
+
+def test_columns_can_be_named_by_numbers(read):
+    assert pairs(read(b"0,1\na,7\n", "a.csv", problem_column=0, answer_column=1)) == [("a", "7")]

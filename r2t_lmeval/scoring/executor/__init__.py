@@ -13,13 +13,8 @@ from typing import Literal
 from r2t_lmeval.digest import digest
 from r2t_lmeval.errors import R2TError
 from r2t_lmeval.files import write_atomically
-from r2t_lmeval.scoring.executor.environment import (
-    Environment,
-    build_environment,
-    environment_identity,
-    open_environment,
-)
-from r2t_lmeval.scoring.executor.pool import FAIL, PASS, TIME_LIMIT, TIMEOUT, Connection, Program, TaskRow, open_pool
+from r2t_lmeval.scoring.executor.environment import Environment, build_environment, open_environment
+from r2t_lmeval.scoring.executor.pool import FAIL, PASS, TIME_LIMIT, TIMEOUT, Connection, Pool, Program, TaskRow
 from r2t_lmeval.scoring.executor.sandbox import check_memory, check_sandbox, default_workers, is_sandboxed
 
 __all__ = ["Verdict", "build_environment", "check_ready", "environment_identity", "official_samples", "prompt", "score"]
@@ -62,6 +57,11 @@ def check_ready() -> None:
         _test_once(environment, is_sandboxed())
 
 
+def environment_identity() -> str:
+    with open_environment() as environment:
+        return environment.identity
+
+
 def score(
     submissions: Sequence[tuple[TaskRow, str]], workers: int | None = None, *, time_limit: float = TIME_LIMIT
 ) -> list[Verdict]:
@@ -72,17 +72,14 @@ def score(
     answers = [(str(answer), row["entry_point"]) for row, answer in submissions]
     canonicals = [Program.canonical(row) for row in rows]
 
-    def sanitize(connection: Connection, answer_and_entry_point: tuple[str, str]) -> str:
-        return connection.sanitize(*answer_and_entry_point)
-
     def check(connection: Connection, program: Program) -> str:
         return connection.check(program, time_limit)
 
     check_sandbox()
     with open_environment() as environment:
         cache = CanonicalCache(environment, time_limit)
-        with open_pool(environment, workers or default_workers()) as pool:
-            sanitized = pool.run(sanitize, answers, "Extracting code")
+        with Pool(environment, workers or default_workers()) as pool:
+            sanitized = pool.run(lambda connection, pair: connection.sanitize(*pair), answers, "Extracting code")
             solutions = [sanitized[answer] for answer in answers]
             programs = list(map(Program.calibrated, rows, solutions))
             checked = pool.run(check, programs, "Running tests")

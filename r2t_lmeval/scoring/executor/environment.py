@@ -104,11 +104,6 @@ def open_environment() -> Iterator[Environment]:
         yield environment
 
 
-def environment_identity() -> str:
-    with open_environment() as environment:
-        return environment.identity
-
-
 def environment_folder() -> Path:
     return user_cache_folder().absolute() / "bigcodebench"
 
@@ -154,27 +149,24 @@ def build_environment(minimal: bool = False) -> Path:
     """Build the environment unless one that serves is there, and return its folder."""
     check_sandbox()
     folder = environment_folder()
+
+    def is_built() -> bool:
+        environment = current_environment()
+        return environment is not None and (minimal or not environment.minimal)
+
+    def lacks_nltk_data() -> bool:
+        return not minimal and not (folder / NLTK_DATA).is_dir()
+
     with lock_environment(fcntl.LOCK_SH):
-        finished = _is_built(minimal) and not interpreter_fault(folder) and not _lacks_nltk_data(folder, minimal)
+        finished = is_built() and not interpreter_fault(folder) and not lacks_nltk_data()
     if not finished:
         with lock_environment(fcntl.LOCK_EX):
-            if _is_built(minimal):
-                repair_interpreter(folder)
-            if not _is_built(minimal) or interpreter_fault(folder):
+            if not is_built() or _fault_after_repair(folder):
                 _build(folder, minimal)
-            if _lacks_nltk_data(folder, minimal):
+            if lacks_nltk_data():
                 _fetch_nltk_data(folder)
     say(f"The BigCodeBench environment is ready in {folder}.")
     return folder
-
-
-def _is_built(minimal: bool) -> bool:
-    environment = current_environment()
-    return environment is not None and (minimal or not environment.minimal)
-
-
-def _lacks_nltk_data(folder: Path, minimal: bool) -> bool:
-    return not minimal and not (folder / NLTK_DATA).is_dir()
 
 
 def _build(folder: Path, minimal: bool) -> None:
@@ -198,27 +190,24 @@ def _build(folder: Path, minimal: bool) -> None:
 
 def _choose_python(folder: Path) -> None:
     """Make an empty environment whose Python works in the sandbox, before the long steps."""
-    _create_empty(folder, cure=f"If uv cannot download Python {PYTHON_VERSION}, install it and put it on PATH.")
-    fault = interpreter_fault(folder)
-    if not fault:
-        return
-    say(f"{fault}\nTrying a Python that uv manages instead.")
+    download_cure = f"If uv cannot download Python {PYTHON_VERSION}, install it and put it on PATH."
     cure = (
         f"Put another Python {PYTHON_VERSION} first on PATH, such as the one that "
         f"`conda create -n python310 -c conda-forge python={PYTHON_VERSION}` installs."
     )
-    _create_empty(folder, cure, UV_PYTHON_PREFERENCE="only-managed")
-    fault = interpreter_fault(folder)
-    if fault:
-        raise R2TError(f"{fault}\n{cure} Run {SETUP} to try again.")
+    if fault := _create_empty(folder, download_cure):
+        say(f"{fault}\nTrying a Python that uv manages instead.")
+        if fault := _create_empty(folder, cure, UV_PYTHON_PREFERENCE="only-managed"):
+            raise R2TError(f"{fault}\n{cure} Run {SETUP} to try again.")
 
 
-def _create_empty(folder: Path, cure: str, **variables: str) -> None:
+def _create_empty(folder: Path, cure: str, **variables: str) -> str | None:
+    """Return what is wrong with the new environment's Python, if anything."""
     (folder / RECORD).unlink(missing_ok=True)
     shutil.rmtree(folder, ignore_errors=True)
     command: list[str | Path] = [uv.find_uv_bin(), "venv", "--no-project", "--python", PYTHON_VERSION, folder]
     _step(f"Creating a Python {PYTHON_VERSION} environment", command, cure, **variables)
-    repair_interpreter(folder)
+    return _fault_after_repair(folder)
 
 
 def _fetch_nltk_data(folder: Path) -> None:
@@ -258,14 +247,14 @@ def interpreter_fault(folder: Path) -> str | None:
     return f"{python} cannot import {', '.join(missing)} in the sandbox." if missing else None
 
 
-def repair_interpreter(folder: Path) -> None:
-    """Copy in the Python's shared libraries, unless it works in the sandbox without.
+def _fault_after_repair(folder: Path) -> str | None:
+    """Copy in the Python's shared libraries, unless it works in the sandbox without, and return any fault left.
 
     A cluster's "module" Python finds them through LD_LIBRARY_PATH. The sandbox gets neither that variable nor the
     folders in it, which may hold anything of the user's.
     """
     if not interpreter_fault(folder):
-        return
+        return None
     destination = folder / COPIED_LIBRARIES
     try:
         destination.mkdir(exist_ok=True)
@@ -273,6 +262,7 @@ def repair_interpreter(folder: Path) -> None:
             shutil.copyfile(path, destination / name)
     except OSError as error:
         raise R2TError(f"Cannot copy Python's libraries to {destination}: {error}. Fix that and try again.") from error
+    return interpreter_fault(folder)
 
 
 def _modules_outside(folder: Path) -> list[Path]:

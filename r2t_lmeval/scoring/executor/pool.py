@@ -7,12 +7,13 @@ import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Literal, NotRequired, TypedDict, TypeVar
+from typing import Any, Self, TypeVar
 
 from tqdm import tqdm
 
@@ -22,6 +23,9 @@ from r2t_lmeval.scoring.executor.sandbox import check_memory, launch
 
 Item = TypeVar("Item", bound=Hashable)
 TaskRow = Mapping[str, str]
+# A command has an `action`, its `arguments` and its `seconds`. A reply has an `outcome` (done, overdue, over_limit or
+# crashed), the `value` if it is done, and whether the worker is `clean`.
+Message = dict[str, Any]
 
 PASS = "pass"
 FAIL = "fail"
@@ -61,18 +65,6 @@ class Program:
     @classmethod
     def canonical(cls, row: TaskRow) -> "Program":
         return cls(f"{row['complete_prompt']}\n{row['canonical_solution']}", row["test"], row["entry_point"])
-
-
-class Command(TypedDict):
-    action: Literal["sanitize", "check"]
-    arguments: dict[str, str | float]
-    seconds: float
-
-
-class Reply(TypedDict):
-    outcome: Literal["done", "overdue", "over_limit", "crashed"]
-    value: NotRequired[str]
-    clean: NotRequired[bool]
 
 
 class CancelledError(Exception):
@@ -132,7 +124,7 @@ class Connection:
         self._process = None
         self._resources.close()
 
-    def _send(self, command: Command) -> Reply:
+    def _send(self, command: Message) -> Message:
         # A crash is the solution's doing only if it recurs on a new worker, and the worker after that is sound.
         for _ in range(2):
             self.start()
@@ -144,7 +136,7 @@ class Connection:
                 break
         return reply
 
-    def _exchange(self, command: Command) -> Reply:
+    def _exchange(self, command: Message) -> Message:
         assert self._process and self._process.stdin and self._process.stdout
         deadline = time.monotonic() + command["seconds"] + GRACE_SECONDS
         output = select.poll()  # select() fails in a process with over 1,024 open files.
@@ -166,52 +158,44 @@ class Connection:
         return {"outcome": "crashed"}
 
 
-def _sanitizing(answer: str, entry_point: str) -> Command:
-    arguments: dict[str, str | float] = {"answer": answer, "entry_point": entry_point}
+def _sanitizing(answer: str, entry_point: str) -> Message:
+    arguments = {"answer": answer, "entry_point": entry_point}
     return {"action": "sanitize", "arguments": arguments, "seconds": SANITIZE_SECONDS}
 
 
-def _checking(program: Program, time_limit: float) -> Command:
+def _checking(program: Program, time_limit: float) -> Message:
     arguments = {**asdict(program), "time_limit": time_limit}
     return {"action": "check", "arguments": arguments, "seconds": time_limit + GRACE_SECONDS}
 
 
 class Pool:
+    """Use it in a `with` statement, whose end tests the workers and stops them."""
+
     def __init__(self, environment: Environment, workers: int) -> None:
-        self._environment = environment
         self._threads = ThreadPoolExecutor(workers)
-        self._local = threading.local()
         self._cancelled = threading.Event()
-        self._connections: list[Connection] = []
+        self._connections: dict[int, Connection] = defaultdict(lambda: Connection(environment, self._cancelled))
 
     def run(self, work: Callable[[Connection, Item], str], items: Iterable[Item], title: str) -> dict[Item, str]:
         """Return the result of each distinct item."""
-        futures = {self._threads.submit(self._work, work, item): item for item in dict.fromkeys(items)}
+
+        def in_own_worker(item: Item) -> str:
+            return work(self._connections[threading.get_ident()], item)
+
+        futures = {self._threads.submit(in_own_worker, item): item for item in dict.fromkeys(items)}
         with tqdm(as_completed(futures), desc=title, total=len(futures), disable=not futures) as finished:
             return {futures[future]: future.result() for future in finished}
 
-    def test(self) -> None:
-        for connection in self._connections:
-            connection.test()
+    def __enter__(self) -> Self:
+        return self
 
-    def close(self) -> None:
-        self._cancelled.set()
-        self._threads.shutdown(cancel_futures=True)
-        for connection in self._connections:
-            connection.close()
-
-    def _work(self, work: Callable[[Connection, Item], str], item: Item) -> str:
-        if not hasattr(self._local, "connection"):
-            self._local.connection = Connection(self._environment, self._cancelled)
-            self._connections.append(self._local.connection)
-        return work(self._local.connection, item)
-
-
-@contextmanager
-def open_pool(environment: Environment, workers: int) -> Iterator[Pool]:
-    pool = Pool(environment, workers)
-    try:
-        yield pool
-        pool.test()  # An executor that broke on the way has failed right solutions.
-    finally:
-        pool.close()
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        try:
+            if not error:
+                for connection in self._connections.values():
+                    connection.test()  # An executor that broke on the way has failed right solutions.
+        finally:
+            self._cancelled.set()
+            self._threads.shutdown(cancel_futures=True)
+            for connection in self._connections.values():
+                connection.close()

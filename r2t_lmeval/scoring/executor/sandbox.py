@@ -219,22 +219,15 @@ def check_memory() -> int:
 
 def default_workers() -> int:
     """Return this rank's share of the workers that the machine has cores and memory for."""
-    workers = min(_cores(), _memory() * 3 // 4 // check_memory())
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quotas = _limits("cpu.max") + _limits("cpu.cfs_quota_us", "cpu.cfs_period_us")
+    workers = min(cores, *(quota // period for quota, period in quotas), _memory() * 3 // 4 // check_memory())
     return max(1, workers // local_ranks())
 
 
-def _cores() -> int:
-    counts = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
-    for quota, period in _limits("cpu.max") + _limits("cpu.cfs_quota_us", "cpu.cfs_period_us"):
-        counts.append(quota // period)
-    return min(counts)
-
-
 def _memory() -> int:
-    sizes = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    for (size,) in _limits("memory.max") + _limits("memory.limit_in_bytes"):
-        sizes.append(size)
-    return min(sizes)
+    limits = [size for (size,) in _limits("memory.max") + _limits("memory.limit_in_bytes")]
+    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *limits])
 
 
 def _limits(*names: str) -> list[list[int]]:

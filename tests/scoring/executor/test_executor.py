@@ -16,7 +16,7 @@ from executor_support import TASK, answer, read_rows, solution, status
 
 from r2t_lmeval.errors import R2TError
 from r2t_lmeval.scoring.executor import check_ready, pool, sandbox, score
-from r2t_lmeval.scoring.executor.pool import Connection, Program, open_pool
+from r2t_lmeval.scoring.executor.pool import Connection, Pool, Program
 from r2t_lmeval.scoring.executor.sandbox import NO_SANDBOX
 
 environment = executor_support.environment
@@ -239,7 +239,7 @@ def test_executor_that_silently_starts_failing_is_an_error(environment, fake_wor
         "    print(json.dumps({'outcome': 'done', 'value': next(values, 'fail'), 'clean': True}), flush=True)"
     )
     results = {}
-    with pytest.raises(R2TError, match="a right solution gave 'fail'"), open_pool(environment, 1) as workers:
+    with pytest.raises(R2TError, match="a right solution gave 'fail'"), Pool(environment, 1) as workers:
         results = workers.run(status, ["pass"], "Running")
     assert results == {"pass": "fail"}
 
