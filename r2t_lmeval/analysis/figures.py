@@ -1,6 +1,7 @@
 """The report's figures."""
 
 import io
+from collections.abc import Collection
 from itertools import cycle
 
 import numpy as np
@@ -50,10 +51,12 @@ def draw_figures(findings: Findings, cosines: pd.DataFrame, budgets: pd.DataFram
             files.MATH_VISION: _math_vision(findings),
         }
         for name, figure in ((name, figure) for name, figure in figures.items() if figure):
+            if layout := figure.get_layout_engine():  # Once for both formats, since it is most of the work.
+                layout.execute(figure)
+                figure.set_layout_engine(None)
             for extension in files.FIGURE_FORMATS:
                 buffer = io.BytesIO()
                 figure.savefig(buffer, format=extension, metadata=NO_DATES[extension])
-                figure.set_layout_engine("none")  # Once is enough, and it is most of the work.
                 drawings.setdefault(name, {})[extension] = buffer.getvalue()
     return drawings
 
@@ -120,8 +123,7 @@ def _budget(findings: Findings, points: pd.DataFrame) -> Figure:
     panels = figure.subplots(len(tasks), len(findings.modes), sharex="row", sharey="row", squeeze=False)
     for ((task, study), here), row in zip(tasks, panels, strict=True):
         for axes, mode in zip(row, findings.modes, strict=True):
-            for name, colour in colours.items():
-                _plot_curve(axes, here[here["mode"] == mode], name, colour, is_main=name in main)
+            _plot_curves(axes, here[here["mode"] == mode], colours, main)
             axes.set_xscale("log", base=2)
             axes.xaxis.set_major_formatter("{x:,.0f}")
             axes.minorticks_off()
@@ -129,6 +131,8 @@ def _budget(findings: Findings, points: pd.DataFrame) -> Figure:
             place = [task, study] if len(findings.studies) > 1 else [task]
             axes.set_title(", ".join([*map(_label, place), mode.capitalize()]), y=1.02)
             axes.grid()
+            axes.xaxis.set_label_coords(0.5, -0.17)  # Or every drawing measures every tick to place them.
+            axes.yaxis.set_label_coords(-0.04 * len(row), 0.5)
         row[0].set_ylabel("Accuracy, %")
         # The budgets that no answer fits in show nothing.
         row[0].set_xlim(left=max(row[0].get_xlim()[0], here[here["score"] > 0]["budget"].min() / 2))
@@ -138,16 +142,20 @@ def _budget(findings: Findings, points: pd.DataFrame) -> Figure:
     return figure
 
 
-def _plot_curve(axes: Axes, points: pd.DataFrame, name: str, colour: str, *, is_main: bool) -> None:
-    curve = points[points["condition"] == name]
-    line = "-" if curve["exact"].all() else ":"
-    axes.plot(curve["budget"], 100 * curve["score"], line, color=colour, linewidth=1 + is_main, zorder=3 - is_main)
-    if is_main:
-        votes = points[points["condition"] == f"{name} maj@" + points["votes"].astype(str)]
-        axes.plot(votes["budget"], 100 * votes["score"], "s--", color=colour, markersize=4, linewidth=0.8)
-        for k, tokens, score in votes[["votes", "budget", "score"]].itertuples(index=False):
+def _plot_curves(axes: Axes, points: pd.DataFrame, colours: dict[str, str], main: Collection[str]) -> None:
+    names, budgets, scores, exact, votes = (
+        points[column].to_numpy() for column in ("condition", "budget", "score", "exact", "votes")
+    )
+    for name, colour in colours.items():
+        own, is_main = names == name, name in main
+        line = "-" if exact[own].all() else ":"
+        axes.plot(budgets[own], 100 * scores[own], line, color=colour, linewidth=1 + is_main, zorder=3 - is_main)
+        if is_main and (polls := np.flatnonzero(names == [f"{name} maj@{k}" for k in votes])).size:
+            axes.plot(budgets[polls], 100 * scores[polls], "s--", color=colour, markersize=4, linewidth=0.8)
             offset = (-5, 5) if colour == BLUE else (-5, -11)
-            axes.annotate(f"@{k}", (tokens, 100 * score), offset, textcoords="offset points", size=7, color=colour)
+            for poll in polls:
+                point = budgets[poll], 100 * scores[poll]
+                axes.annotate(f"@{votes[poll]}", point, offset, textcoords="offset points", size=7, color=colour)
 
 
 def _geometry(cosines: pd.DataFrame) -> Figure:

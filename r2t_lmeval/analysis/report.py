@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from itertools import groupby, zip_longest
 from pathlib import Path
 
@@ -441,7 +442,7 @@ def _samples_page(arm: Arm, findings: Findings, output: Path) -> bytes:
         }
         samples = samples.assign(title="", prompt="", answer="", trace="", **letters)
     scores = arm.task.values[arm.metric]
-    problems = groupby(samples.astype(object).itertuples(), key=lambda sample: sample.doc_id)
+    problems = groupby(samples.itertuples(), key=lambda sample: sample.doc_id)
     page = TEMPLATES.get_template("samples.html.j2").render(
         title=", ".join([*findings.labels(arm).values(), arm.name]),
         arm=arm,
@@ -459,4 +460,4 @@ TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
 )
 TEMPLATES.globals.update(legend=LEGEND, files=files, is_withheld=_is_withheld)
-TEMPLATES.filters["score"] = lambda value, is_fraction: number(value, is_fraction) + "%" * is_fraction
+TEMPLATES.filters["score"] = lru_cache(lambda value, is_fraction: number(value, is_fraction) + "%" * is_fraction)

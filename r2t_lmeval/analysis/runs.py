@@ -194,7 +194,7 @@ class TaskRun:
                     f"The values of {metric} in {self.path} do not average to the {reported} in the results file, "
                     f"so one of the two has been changed. {RERUN}"
                 )
-        return pd.DataFrame(sorted(rows, key=lambda row: row["doc_id"]))
+        return _table(sorted(rows, key=lambda row: row["doc_id"]))
 
     def _rows(self, line: Json, offset: int, longest: float) -> Iterator[Json]:
         """A row for each sample that a line's score rests on. What the run did not log is NaN."""
@@ -205,7 +205,8 @@ class TaskRun:
         responses = list(map(str, line["resps"][0][:count])) if self.generative else [""]
         prompt, filtered = str(line["arguments"]["gen_args_0"]["arg_0"]), line["filtered_resps"][0]
         shared = self._describe_problem(line) | {"offset": offset, "prompt_length": len(prompt)}
-        shared |= {"responses_hash": hash(tuple(responses)), "filtered_hash": hash(str(filtered))} if not graded else {}
+        shared["responses_hash"] = 0 if graded else hash(tuple(responses))
+        shared["filtered_hash"] = 0 if graded else hash(str(filtered))
         if longest:
             doc = line["doc"]
             title = str(doc.get("problem") or doc.get("question") or prompt)
@@ -337,6 +338,14 @@ def without_addresses(value: object) -> str:
     """As text, less the memory addresses that lm-eval logs with images and functions."""
     text = value if isinstance(value, str) else json.dumps(value, sort_keys=True)
     return re.sub(r" at 0x[0-9a-fA-F]+>", ">", text) if " at 0x" in text else text
+
+
+def _table(rows: list[Json]) -> pd.DataFrame:
+    """From rows with the same keys in the same order. Texts stay Python's, since copying them into Arrow is slow."""
+    columns = zip(rows[0], zip(*(row.values() for row in rows), strict=True), strict=True)
+    return pd.DataFrame(
+        {name: pd.Series(each, dtype=object if isinstance(each[0], str) else None) for name, each in columns}
+    )
 
 
 def _is_number(value: object) -> bool:

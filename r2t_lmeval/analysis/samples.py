@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -137,13 +138,17 @@ class Arm:
         record = self.task and self.task.run.record
         settings = record.sampling.get(self.cell.lm_eval_task, {}) if record else {}
         limit = max(settings.get("max_gen_toks", 0) + settings.get("max_trace_toks", 0), int(tokens.max()))
+        right_anyway: dict[int, float] = defaultdict(float)  # The weight of the samples that are right when cut there.
+        for weight, length, budgets in zip(self._weights.tolist(), tokens.tolist(), logged, strict=True):
+            for budget in budgets or ():
+                right_anyway[budget] += weight * (length > budget)
+        is_unknown = pd.isna(logged)
         for budget in [*(budget for budget in CURVE_BUDGETS if budget < limit), limit]:
             cut = tokens > budget
-            right_anyway = [budget in (budgets or ()) for budgets in logged[cut]]
-            score = self._weights[~cut] @ scores[~cut] + self._weights[cut] @ right_anyway
+            score = self._weights[~cut] @ scores[~cut] + right_anyway[budget]
             # A stock task's own limit on the answer can end a sample that a run with this budget would continue.
             might_differ = cut | ((truncated == 1) & (budget < limit))
-            yield budget, round(float(score), DECIMALS), None not in logged[might_differ].tolist()
+            yield budget, round(float(score), DECIMALS), not is_unknown[might_differ].any()
 
     def majority_votes(self) -> Iterator[tuple[int, float, float]]:
         """Each number of voters k, their total tokens, and maj@k averaged over disjoint sets of k samples."""
@@ -162,7 +167,8 @@ class Arm:
     @cached_property
     def _weights(self) -> np.ndarray:
         """Each sample's share in the score, in which every problem weighs the same."""
-        return 1 / self.samples.groupby("problem")["score"].transform("size").to_numpy() / len(self.problems)
+        problem = pd.factorize(self.samples["problem"])[0]
+        return 1 / np.bincount(problem)[problem] / len(self.problems)
 
 
 def load(*folders: str | os.PathLike[str]) -> pd.DataFrame:
@@ -179,7 +185,7 @@ def load(*folders: str | os.PathLike[str]) -> pd.DataFrame:
         rows.assign(study=arm.study.label, model=arm.model, task=arm.cell.task, mode=arm.cell.mode, condition=arm.label)
         for arm, rows in without_copies(arms)
     ]
-    return pd.concat(parts or [pd.DataFrame()], ignore_index=True).reindex(columns=COLUMNS + TEXTS)
+    return pd.concat(parts or [pd.DataFrame()], ignore_index=True).reindex(columns=COLUMNS + TEXTS).infer_objects()
 
 
 def by_problem(samples: pd.DataFrame) -> pd.DataFrame:
@@ -342,11 +348,12 @@ def _arm(study: Study, cell: Cell, model: str, task: TaskRun, metric: str) -> Ar
     """Score a task's samples. One that was not graded by itself takes its problem's score."""
     run, values = task.run, task.values[metric]
     samples = task.samples[(task.samples["filter"] == metric.partition(",")[2]) & task.samples["doc_id"].isin(values)]
-    scores = samples["doc_id"].map(values).astype(float)
-    is_own = (samples["acc"].groupby(samples["doc_id"]).transform("mean") - scores).abs() < 1e-9
+    doc_ids, grades, names = samples["doc_id"].tolist(), samples["acc"], _name_problems(samples, task.name)
+    scores = np.array([values[doc_id] for doc_id in doc_ids], dtype=float)
+    is_own = abs(grades.groupby(samples["doc_id"]).transform("mean").to_numpy() - scores) < 1e-9
     samples = samples.assign(
-        score=samples["acc"].where(is_own & metric.startswith("acc"), scores),
-        problem=samples["doc_id"].map(_name_problems(samples, task.name)),
+        score=np.where(is_own & metric.startswith("acc"), grades, scores),
+        problem=pd.Series([names[doc_id] for doc_id in doc_ids], samples.index, dtype=object),
     )
     if not run.record:
         shows = not run.think_end_token and (task.shows_delimiters or run.mode == "base")
