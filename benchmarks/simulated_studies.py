@@ -85,5 +85,5 @@ def _pooled(scores: list[tuple[str, np.ndarray, np.ndarray]]) -> tuple[np.ndarra
 
 def _better(family: list[tuple[np.ndarray, np.ndarray]], *, pooled: bool) -> np.ndarray:
     p, effects = np.transpose(family, (1, 2, 0))
-    corrected = map(holm_by_direction, p, effects > 0) if pooled else map(holm, p)
+    corrected = map(holm_by_direction, p, effects > 0, strict=True) if pooled else map(holm, p)
     return (np.array(list(corrected)) <= ALPHA) & (effects > 0)

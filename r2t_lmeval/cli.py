@@ -113,7 +113,7 @@ def _probe(parsed: argparse.Namespace) -> None:
         print(json.dumps(asdict(report), indent=2) if parsed.json else _probe_text(report))
 
 
-def _probe_text(report: "ProbeReport") -> str:
+def _probe_text(report: ProbeReport) -> str:
     from r2t_lmeval.analysis.tables import PROBE_HEADER, Table, probe_cells
 
     table = Table(

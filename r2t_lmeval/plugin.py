@@ -1,10 +1,8 @@
 """Makes lm-eval find `hf-r2t`, `vllm-r2t` and the r2t tasks: version 0.4.13 has no plugin discovery.
 
-Importing the package calls `install`, and `r2t_lmeval.pth` does that in every interpreter. So this module imports
-nothing until lm-eval does, and a registration that fails is a warning, never an error.
+Importing the package calls `install`, and `r2t_lmeval.start` or `.pth` does that in every interpreter. So this module
+imports nothing until lm-eval does, and a registration that fails is a warning, never an error.
 """
-
-from __future__ import annotations
 
 import sys
 

@@ -29,7 +29,7 @@ class Findings:
     families: dict[str, list[Contrast]]
 
     @classmethod
-    def of(cls, arms: list[Arm]) -> "Findings":
+    def of(cls, arms: list[Arm]) -> Findings:
         cells = {(arm.study, *arm.cell.key): arm for arm in arms}
 
         def beside(arm: Arm, condition: str, modes: Iterable[str]) -> Arm | None:

@@ -85,7 +85,7 @@ class Manifest(BaseModel):
             raise ValueError("a cell's mode has no model")
         return self
 
-    def with_cell(self, cell: Cell) -> "Manifest":
+    def with_cell(self, cell: Cell) -> Manifest:
         """With `cell` in place of the one of the same task, mode and condition."""
         index = [each.key for each in self.cells].index(cell.key)
         return self.model_copy(update={"cells": [*self.cells[:index], cell, *self.cells[index + 1 :]]})
@@ -99,7 +99,7 @@ class Manifest(BaseModel):
         write_atomically(path, content)
 
     @classmethod
-    def load(cls, folder: Path) -> "Manifest":
+    def load(cls, folder: Path) -> Manifest:
         path = folder / FILE_NAME
         if not path.exists():
             raise R2TError(f"{folder} is not a study: it holds no {FILE_NAME}. Give the --output of `r2t study`.")

@@ -40,7 +40,7 @@ class Run:
     results: Json
     record: RunRecord | None  # None for a stock model.
     model_args: Json
-    tasks: dict[str, "TaskRun"] = field(default_factory=dict)
+    tasks: dict[str, TaskRun] = field(default_factory=dict)
 
     @property
     def config(self) -> Json:

@@ -1,7 +1,5 @@
 """Paired statistics in which the problem, not the sample, is the unit. docs/studies.md gives the reasons."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass

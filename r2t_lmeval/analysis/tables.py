@@ -66,7 +66,7 @@ class Table:
     remarks: list[str] = field(default_factory=list)  # Notes for the page alone, which would clutter a caption.
 
     @classmethod
-    def of(cls, title: str, rows: Sequence[dict[str, str]], label: str = "", notes: Iterable[str] = ()) -> "Table":
+    def of(cls, title: str, rows: Sequence[dict[str, str]], label: str = "", notes: Iterable[str] = ()) -> Table:
         """From rows that all have the same columns."""
         header = list(rows[0]) if rows else []
         text_columns = tuple(index for index, name in enumerate(header) if name in TEXT_COLUMNS)

@@ -14,7 +14,7 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
@@ -27,7 +27,6 @@ from r2t_lmeval.errors import R2TError
 
 logger = logging.getLogger(__name__)
 
-Item = TypeVar("Item", bound=Hashable)
 Key = tuple[object, ...]
 
 TABLE = "r2t_v2"  # Beside lm-eval's own table, which is keyed by the prompt alone and so is never read.
@@ -79,7 +78,7 @@ class Store:
             _write_rows(path, [])
 
     @classmethod
-    def for_rank(cls, prefix: Path, rank: int) -> "Store":
+    def for_rank(cls, prefix: Path, rank: int) -> Store:
         """The file that `lm_eval --use_cache PREFIX` uses."""
         return cls(Path(f"{prefix}_rank{rank}.db"))
 
@@ -168,7 +167,7 @@ class Cache:
             )
         return self._model.cache_keys((sorted(self._tokenizer.get_vocab().items()), self._tokenizer.all_special_ids))
 
-    def find(self, keys: Mapping[Item, Key]) -> dict[Item, Any]:
+    def find[Item: Hashable](self, keys: Mapping[Item, Key]) -> dict[Item, Any]:
         """Return what is saved under each item's key."""
         found: dict[Item, Any] = {}
         for model_key in self.model_keys:
@@ -238,7 +237,7 @@ def _read_rows(path: Path, keys: set[str], damaged: set[str]) -> list[tuple[str,
                 try:
                     if row := database.execute(f"SELECT value FROM {table} WHERE key = ?", (key,)).fetchone():
                         rows.append((key, json.loads(zlib.decompress(row[0]))))
-                except (zlib.error, TypeError, ValueError):
+                except zlib.error, TypeError, ValueError:
                     damaged.add(key)
                 except sqlite3.DatabaseError as error:
                     if "no such table" in str(error):

@@ -1,7 +1,5 @@
 """How each model family writes its think block."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 

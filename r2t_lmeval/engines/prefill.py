@@ -66,7 +66,7 @@ class _CachedPrefix:
     hidden: torch.Tensor  # [tokens, D]
 
     @classmethod
-    def of_row(cls, cache: DynamicCache, row: int, hidden: torch.Tensor) -> "_CachedPrefix":
+    def of_row(cls, cache: DynamicCache, row: int, hidden: torch.Tensor) -> _CachedPrefix:
         length = len(hidden)
         layers = [torch.stack([keys[row, :, -length:], values[row, :, -length:]]) for keys, values, *_ in cache]
         return cls(layers, hidden)

@@ -1,7 +1,5 @@
 """What every engine takes, does and gives back, whatever runs the model."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property

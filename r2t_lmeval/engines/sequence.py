@@ -19,7 +19,7 @@ PARTIAL_CHARACTER = "\ufffd"
 
 
 class Vocabulary:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self.tokenizer = tokenizer
         self.piece = cache(lambda token: self.decode([token]))
 

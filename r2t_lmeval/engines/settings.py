@@ -75,7 +75,7 @@ class Settings:
         return {"do_sample": not self.sampling.greedy, **sampling, **stops, **self.extras}
 
 
-def resolve_settings(arguments: Mapping[str, object], checkpoint: "GenerationConfig", default_budget: int) -> Settings:
+def resolve_settings(arguments: Mapping[str, object], checkpoint: GenerationConfig, default_budget: int) -> Settings:
     """Combine lm-eval's generation `arguments` with the `checkpoint`'s generation config."""
     asked = {name: value for name, value in arguments.items() if value is not None}
     known = sorted({"until", *BUDGET_NAMES, *(name for name in vars(type(checkpoint)()) if name[0] != "_")})

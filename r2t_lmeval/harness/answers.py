@@ -1,7 +1,5 @@
 """Which part of a response is graded, and what is logged about it."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from itertools import takewhile
 from typing import Any, TypedDict

@@ -33,7 +33,7 @@ class Conversation(str):
     add_generation_prompt: bool
 
     @classmethod
-    def of(cls, text: str, messages: list[dict[str, Any]], add_generation_prompt: bool) -> "Conversation":
+    def of(cls, text: str, messages: list[dict[str, Any]], add_generation_prompt: bool) -> Conversation:
         conversation = cls(text)
         conversation.messages, conversation.add_generation_prompt = messages, add_generation_prompt
         return conversation

@@ -1,7 +1,5 @@
 """The record of a run: `config.r2t` in its results. The models write it, and the analysis reads it."""
 
-from __future__ import annotations
-
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Sequence

@@ -51,7 +51,7 @@ class Pipeline:
                 self.model = model
                 self.use_store(self.cache.store)
 
-    def for_probing(self) -> "Pipeline":
+    def for_probing(self) -> Pipeline:
         """The same engine, with no cache and a bar of its own: what the probe writes is no part of a run."""
         pipeline = copy(self)
         pipeline.use_store(Store())
@@ -194,7 +194,7 @@ class Pipeline:
 
     def _progress(
         self, title: str, requests: int = 0, deliver: Callable[[Request, Completion], None] = lambda *_: None
-    ) -> "Progress":
+    ) -> Progress:
         return Progress(title, requests, deliver, hidden=self.quiet, observer=self.observer)
 
 
@@ -225,7 +225,7 @@ class Progress(Listener):
             disable=hidden or observer is not None,
         )
 
-    def __enter__(self) -> "Progress":
+    def __enter__(self) -> Progress:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -1,7 +1,5 @@
 """The vectors that go between the think delimiters: the paper's, a control's or the user's."""
 
-from __future__ import annotations
-
 import os
 import runpy
 from collections.abc import Callable, Collection

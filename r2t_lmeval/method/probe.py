@@ -4,8 +4,6 @@ Each primer is set against the unprimed model, which shows whether its text is b
 vector's place, which shows how far it moves the next-token distributions.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace

@@ -1,7 +1,5 @@
 """The map from prompt embeddings to thinking embeddings (Eq. 4 to 6), and the file that holds it."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

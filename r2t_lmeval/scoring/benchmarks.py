@@ -119,7 +119,7 @@ def load_mathvision() -> ProblemSet:
     return sources.collect(entries, source, published_size=304)
 
 
-def _vision_problem(row: Mapping[str, Any], image: "Image") -> dict[str, Any]:
+def _vision_problem(row: Mapping[str, Any], image: Image) -> dict[str, Any]:
     options = [option.strip() for option in row["options"]]
     question = _IMAGE_TAG.sub("", _IMAGE_TAG_LINE.sub("", row["question"])).strip()
     return {
@@ -144,7 +144,7 @@ def _vision_options(options: Sequence[str]) -> str:
     )
 
 
-def _read_image(path: Path) -> "Image":
+def _read_image(path: Path) -> Image:
     import PIL.Image
 
     try:
@@ -154,7 +154,7 @@ def _read_image(path: Path) -> "Image":
         raise R2TError(f"Cannot read the image {path} ({error}). Copy it again.") from error
 
 
-def _on_white(image: "Image") -> "Image":
+def _on_white(image: Image) -> Image:
     """Return `image` as RGB. Merely dropping transparency can leave black lines on black."""
     import PIL.Image
 

@@ -63,7 +63,7 @@ class CustomSettings(pydantic.BaseModel, frozen=True, coerce_numbers_to_str=True
     )
 
     @classmethod
-    def from_metadata(cls, metadata: Mapping[str, object]) -> "CustomSettings":
+    def from_metadata(cls, metadata: Mapping[str, object]) -> CustomSettings:
         """Other keys are passed over, since lm-eval adds the model's arguments to the metadata."""
         try:
             return cls.model_validate({key: value for key, value in metadata.items() if value is not None})

@@ -198,7 +198,7 @@ def hub_table(name: str, config: str | None, split: str | None) -> tuple[list[Ro
     return arrow_rows(content, source.name), source
 
 
-def _hub_source(dataset: str, table: "datasets.Dataset", **choices: str | None) -> DataSource:
+def _hub_source(dataset: str, table: datasets.Dataset, **choices: str | None) -> DataSource:
     chosen = ", ".join(f"{kind} {name}" for kind, name in choices.items() if name)
     revision = _commit_in(table.cache_files[0]["filename"]) if table.cache_files else None
     return DataSource(f"{HUB_PREFIX}{dataset} ({chosen})", revision)

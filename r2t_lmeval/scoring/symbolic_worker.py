@@ -10,7 +10,6 @@ import warnings
 from contextlib import suppress
 from fractions import Fraction
 from functools import lru_cache
-from typing import TypeAlias
 
 import sympy
 import sympy.physics.units  # `simplify` imports this on first use, and the import needs the real `parse_expr`.
@@ -31,7 +30,7 @@ MISREAD = re.compile(
     r"|\\[gG]amma(?:_\{\w+\})?(?![_(])|I(?!_))|\\[a-zA-Z]+"
 )
 
-Parsed: TypeAlias = sympy.Basic | sympy.MatrixBase
+type Parsed = sympy.Basic | sympy.MatrixBase
 
 
 def read_numeral(text: str, *_arguments: object, **_options: object) -> sympy.Rational:

@@ -57,7 +57,7 @@ class Row:
     @classmethod
     def of(
         cls, place: str, cells: Iterable[tuple[object, object]], format: Format, delimiter: str | None = None
-    ) -> "Row":
+    ) -> Row:
         by_name: dict[str, object] = {}
         for header, cell in cells:
             name = column_name(header)
@@ -266,7 +266,7 @@ def _csv_records(text: str, delimiter: str, source: str, *, strict: bool) -> Ite
         ) from error
 
 
-def arrow_rows(table: "pyarrow.Table", source: str) -> list[Row]:
+def arrow_rows(table: pyarrow.Table, source: str) -> list[Row]:
     import pyarrow
 
     # As text, a float32 keeps its shortest digits, and 13.0 is 13.

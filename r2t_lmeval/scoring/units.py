@@ -89,7 +89,7 @@ class Quantity:
     def is_percentage(self) -> bool:
         return self.measure == {("%", 1)}
 
-    def unit_conflicts_with(self, other: "Quantity") -> bool:
+    def unit_conflicts_with(self, other: Quantity) -> bool:
         """A unit that is left out conflicts with none."""
         if not self.has_unit or not other.has_unit:
             return False

@@ -46,7 +46,7 @@ class Checkpoint:
         self.chat = Chat(tokenizer, template_args=options.model_args.get("chat_template_args"))
         self.delimiters = self.chat.family.overridden(shared.think_open, shared.think_close)
 
-    def has_weights_of(self, other: "Checkpoint") -> bool:
+    def has_weights_of(self, other: Checkpoint) -> bool:
         """Under one name or two. Comparing files stops at their first difference."""
         ours, theirs = self._weight_files(), other._weight_files()
         if self.name == other.name or not ours or len(ours) != len(theirs):

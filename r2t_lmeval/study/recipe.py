@@ -188,7 +188,7 @@ class Condition:
         """The manifest knows the main condition as R2T, and a report adds its arguments to that."""
         return R2T if self.is_main and self.method else self.name
 
-    def clashes_with(self, other: "Condition") -> bool:
+    def clashes_with(self, other: Condition) -> bool:
         return self.name == other.name or self.folder.casefold() == other.folder.casefold()
 
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 from statistics import fmean
-from typing import Any, TypeVar
+from typing import Any
 
 from accelerate.utils import broadcast_object_list, get_int_from_env
 from lm_eval import simple_evaluate
@@ -50,7 +50,6 @@ RUN_FILE = re.compile(rf"{RESULTS_FILE.pattern}|(?:samples|official)_.+_{DATE}\.
 RANK_VARIABLES = ["RANK", "PMI_RANK", "OMPI_COMM_WORLD_RANK", "MV2_COMM_WORLD_RANK"]  # Those that accelerate reads.
 BAR = "{percentage:3.0f}%|{bar:12}| {n_fmt} of about {total_fmt} tokens, {remaining} left: {desc}"
 LEAST_LEFT = 0.25  # The share of a usual answer that an unfinished one is taken to need yet.
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -206,7 +205,7 @@ class CellRun:
                 (results,) = self._files(RESULTS_FILE)
                 return CellStatus("finished", 0, results.name, load_run(results).mode)
         requests = self.cell.loaded.requests(model)
-        if self.cell.condition is not UNTREATED and all(map(_is_same, requests, baseline)):
+        if self.cell.condition is not UNTREATED and all(map(_is_same, requests, baseline, strict=True)):
             return CellStatus("same")
         saved = model.pipeline.complete(model.builder, requests, only_saved=True)
         return CellStatus("pending", missing=len(requests) - len(saved))
@@ -363,7 +362,7 @@ def is_first_process() -> bool:
     return get_int_from_env(RANK_VARIABLES, 0) == 0
 
 
-def _on_first_process(action: Callable[[], Result]) -> Result:
+def _on_first_process[Result](action: Callable[[], Result]) -> Result:
     """Run `action` once, and give every process its result or its error. A model must have been loaded."""
     try:
         outcome: object = action() if is_first_process() else None

@@ -114,7 +114,9 @@ def test_geometry_equals_its_definitions():
     predicted = Rotation.fit(rotation.inputs[6:], rotation.thinking[6:]).apply(inputs)
     assert measured.input_conicity == pytest.approx(1 - np.mean([cosine_distance(v, inputs.mean(0)) for v in inputs]))
     assert measured.isa == pytest.approx(1 - cosine_distance(inputs.mean(0), thinking.mean(0)))
-    assert measured.rotated.cosine == pytest.approx(1 - np.mean(list(map(cosine_distance, predicted, thinking))))
+    assert measured.rotated.cosine == pytest.approx(
+        1 - np.mean(list(map(cosine_distance, predicted, thinking, strict=True)))
+    )
     assert measured.rotated.mse == pytest.approx(np.mean((predicted - thinking) ** 2))
     assert measured.mean_only.mse == pytest.approx(np.mean((rotation.thinking[6:].mean(0) - thinking) ** 2))
 

@@ -97,7 +97,7 @@ class TorchAttention:
 
 def step_attention(
     table: PageTable, slots: torch.Tensor, positions: torch.Tensor, kept: torch.Tensor | None = None
-) -> "TorchAttention | TritonAttention":
+) -> TorchAttention | TritonAttention:
     """For a step that continues `slots` at `positions`, [B, T]. On a CPU, `kept` may cut rows short."""
     if not slots.is_cuda:
         return TorchAttention(table, slots, positions, kept)

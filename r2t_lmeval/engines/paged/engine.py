@@ -299,7 +299,7 @@ def most_drafts(drafts: int | None) -> int:
 
 
 def _unfinished(states: States, planner: Planner) -> list[ScheduledSequence]:
-    sequences = map(ScheduledSequence, states, states.values(), planner.budgets, planner.limits)
+    sequences = map(ScheduledSequence, states, states.values(), planner.budgets, planner.limits, strict=True)
     return [sequence for sequence in sequences if not sequence.is_done]
 
 

@@ -81,7 +81,7 @@ def score(
         with Pool(environment, workers or default_workers()) as pool:
             sanitized = pool.run(lambda connection, pair: connection.sanitize(*pair), answers, "Extracting code")
             solutions = [sanitized[answer] for answer in answers]
-            programs = list(map(Program.calibrated, rows, solutions))
+            programs = list(map(Program.calibrated, rows, solutions, strict=True))
             checked = pool.run(check, programs, "Running tests")
             statuses = [checked[program] for program in programs]
             in_doubt = [canonical for canonical, status in zip(canonicals, statuses, strict=True) if status != PASS]

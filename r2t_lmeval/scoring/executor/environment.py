@@ -117,7 +117,7 @@ def current_environment() -> Environment | None:
     folder = environment_folder()
     try:
         environment = Environment(**json.loads((folder / RECORD).read_bytes()))
-    except (OSError, ValueError, TypeError):
+    except OSError, ValueError, TypeError:
         return None
     # The interpreter is a link, which dangles once the Python it was made from is removed.
     return environment if environment.recipe == current_recipe() and (folder / PYTHON).exists() else None

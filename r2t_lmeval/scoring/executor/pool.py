@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from tqdm import tqdm
 
@@ -21,7 +21,6 @@ from r2t_lmeval.errors import R2TError
 from r2t_lmeval.scoring.executor.environment import SETUP, Environment
 from r2t_lmeval.scoring.executor.sandbox import check_memory, launch
 
-Item = TypeVar("Item", bound=Hashable)
 TaskRow = Mapping[str, str]
 # A command has an `action`, its `arguments` and its `seconds`. A reply has an `outcome` (done, overdue, over_limit or
 # crashed), the `value` if it is done, and whether the worker is `clean`.
@@ -58,12 +57,12 @@ class Program:
     entry_point: str
 
     @classmethod
-    def calibrated(cls, row: TaskRow, solution: str) -> "Program":
+    def calibrated(cls, row: TaskRow, solution: str) -> Program:
         """The solution after the task's own imports, which models often leave out."""
         return cls(f"{row['code_prompt']}\n    pass\n{solution}", row["test"], row["entry_point"])
 
     @classmethod
-    def canonical(cls, row: TaskRow) -> "Program":
+    def canonical(cls, row: TaskRow) -> Program:
         return cls(f"{row['complete_prompt']}\n{row['canonical_solution']}", row["test"], row["entry_point"])
 
 
@@ -176,7 +175,9 @@ class Pool:
         self._cancelled = threading.Event()
         self._connections: dict[int, Connection] = defaultdict(lambda: Connection(environment, self._cancelled))
 
-    def run(self, work: Callable[[Connection, Item], str], items: Iterable[Item], title: str) -> dict[Item, str]:
+    def run[Item: Hashable](
+        self, work: Callable[[Connection, Item], str], items: Iterable[Item], title: str
+    ) -> dict[Item, str]:
         """Return the result of each distinct item."""
 
         def in_own_worker(item: Item) -> str:

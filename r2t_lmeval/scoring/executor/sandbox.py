@@ -92,7 +92,7 @@ def check_sandbox() -> None:
 
 
 @contextmanager
-def launch(folder: Path, script: Path, log: IO[bytes]) -> Iterator["subprocess.Popen[bytes]"]:
+def launch(folder: Path, script: Path, log: IO[bytes]) -> Iterator[subprocess.Popen[bytes]]:
     """Run `script` in the environment at `folder`, with pipes for input and output and scratch folders as arguments.
 
     The script can read the files beside it. The sandbox dies with the thread that started it.
@@ -125,7 +125,7 @@ def launch(folder: Path, script: Path, log: IO[bytes]) -> Iterator["subprocess.P
             _stop(process)
 
 
-def _stop(process: "subprocess.Popen[bytes]") -> None:
+def _stop(process: subprocess.Popen[bytes]) -> None:
     assert process.stdin and process.stdout
     with suppress(BrokenPipeError):
         process.stdin.close()
