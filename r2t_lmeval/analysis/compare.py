@@ -10,7 +10,7 @@ from pathlib import Path
 import pandas as pd
 
 from r2t_lmeval.analysis import tables
-from r2t_lmeval.analysis.confounds import SUMMARIES, Confound, find_confounds
+from r2t_lmeval.analysis.confounds import SUMMARIES, Confound, find_confounds, model_changes
 from r2t_lmeval.analysis.manifest import BASELINE
 from r2t_lmeval.analysis.runs import Json, Run, load_run
 from r2t_lmeval.analysis.samples import COSTS, FAULTS, SHARES, Arm, by_problem, run_arms, without_copies
@@ -79,11 +79,6 @@ class Pair:
         """What stands in place of a verdict, if anything does."""
         return self.absence or ", ".join(dict.fromkeys(confound.summary for confound in self.confounds))
 
-    @property
-    def model(self) -> str:
-        """The same for one model under any name."""
-        return (self.treated.task and self.treated.task.run.identity["weights"]) or self.treated.model
-
     def caveats(self) -> Iterator[str]:
         if self.intended:
             yield f"Part of the treatment: {', '.join(confound.summary for confound in self.intended)}."
@@ -143,13 +138,22 @@ class Contrast:
         return {reason: [pair for pair in self.pairs if self.why_unused(pair) == reason] for reason in reasons}
 
     @cached_property
+    def models(self) -> dict[Pair, Run]:
+        """For each pair in use, the first run of its model, under whatever name."""
+        runs = {pair: pair.treated.task.run for pair in self.used if pair.treated.task}
+        firsts: dict[Run, Run] = {}
+        for run in dict.fromkeys(runs.values()):
+            firsts[run] = next((first for first in firsts.values() if not model_changes(first, run)), run)
+        return {pair: firsts[run] for pair, run in runs.items()}
+
+    @cached_property
     def units(self) -> list[tuple[str, pd.DataFrame, pd.DataFrame]]:
         """For each model and task, however many studies ran it, the task and both sides' problems."""
         labels: dict[frozenset[str], str] = {}
-        units: dict[tuple[str, str], list[Pair]] = {}
+        units: dict[tuple[str, Run], list[Pair]] = {}
         for pair in self.used:
             task = labels.setdefault(frozenset(pair.baseline.problems.index.tolist()), pair.treated.cell.task)
-            units.setdefault((task, pair.model), []).append(pair)
+            units.setdefault((task, self.models[pair]), []).append(pair)
         sides = [[_merged([pair.arms[side] for pair in pairs]) for pairs in units.values()] for side in (0, 1)]
         if self.is_group and units:
             return [(self.part, pd.concat(sides[0]), pd.concat(sides[1]))]

@@ -133,7 +133,7 @@ def _on_r2t(main: Contrast, findings: Findings) -> Iterator[str]:
         yield derailed if is_derailed else f"there is no pooled verdict on {name} ({main.outcome})."
         return
     scope = [counted(len({task for task, *_ in main.units}), "task")]
-    scope += [counted(len({pair.model for pair in main.used}), "model")] if len(findings.studies) > 1 else []
+    scope += [counted(len(set(main.models.values())), "model")] if len(findings.studies) > 1 else []
     low, high = (number(end, sign="+") for end in (effect.delta.low, effect.delta.high))
     p = f"p = {p_value(effect.p)}".replace("= <", "< ")
     yield (
@@ -171,8 +171,12 @@ def _on_controls(main: Contrast, margins: Sequence[Contrast]) -> Iterator[str]:
     whole_ones = [each.baseline for each in tested if runs <= {pair.treated for pair in each.used}]
     # A control speaks for the vector only if it differs from R2T in nothing else.
     primers = {arm.changes.get("primer") for arm in whole_ones if _around_vector(arm) == _around_vector(main.treated)}
+    confounded = [pair for each in margins for pair in each.pairs if pair.confounds and pair.treated in runs]
     if any(each.verdict != BETTER for each in tested):
         yield "So the gain cannot be credited to the rotation."
+    elif confounded:
+        names = listed(dict.fromkeys(f"{pair.baseline.label} ({pair.obstacle})" for pair in confounded), MOST_NAMED)
+        yield f"R2T could not be compared with {names}, so the gain cannot yet be credited to the rotation."
     elif any(STATUS_TEXT["pending"] in each.left_out for each in margins):
         yield "Until the controls are finished, the gain cannot be credited to the rotation."
     elif primers & set(TESTS_OF_THE_ROTATION):

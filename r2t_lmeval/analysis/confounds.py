@@ -47,7 +47,8 @@ def find_confounds(baseline: Arm, treated: Arm) -> list[Confound]:
     first, second = baseline.task, treated.task
     assert first is not None
     assert second is not None
-    found = _model(first.run, second.run) + _prompts(first, second, baseline.listings, treated.listings)
+    found = model_changes(first.run, second.run) + _precision(first.run, second.run)
+    found += _prompts(first, second, baseline.listings, treated.listings)
     found += _grading(first, second, baseline.listings, treated.listings, baseline.metric)
     budget = 0
     if first.generative and second.generative:
@@ -88,15 +89,16 @@ def _differs(kind: str, name: str, first: object, second: object, cure: str = ""
     return [] if first is None or second is None else _unequal(kind, {name: first}, {name: second}, cure)
 
 
-def _model(first: Run, second: Run) -> list[Confound]:
+def model_changes(first: Run, second: Run) -> list[Confound]:
+    """Empty if the runs are of one model, as far as both record it."""
+
     def traits(run: Run, other: Run) -> Json:
         own, others = run.identity, other.identity
         if not (own["weights"] and others["weights"]):
-            names = {key: _place(key, run, other) for key in ("the model", "peft", "delta", "subfolder")}
-            revisions = [
-                key for key in ("model_revision", "model_sha") if run.config.get(key) and other.config.get(key)
-            ]
-            return names | {key: run.config[key] for key in revisions}
+            places = ("the model", "peft", "delta", "lora_local_path", "subfolder")
+            revision = run.config.get("model_revision") or run.model_args.get("revision") or "main"
+            commit = run.config["model_sha"] if run.config.get("model_sha") and other.config.get("model_sha") else None
+            return {key: _place(key, run, other) for key in places} | {"model_revision": revision, "model_sha": commit}
         return {
             "the weights' digest": own["weights"],
             "the adapters' digest": (own.get("adapters") or None) if "adapters" in others else None,
@@ -104,14 +106,16 @@ def _model(first: Run, second: Run) -> list[Confound]:
             **{key: value for key, value in own.get("config", {}).items() if key in others.get("config", {})},
         }
 
+    return _unequal("model", traits(first, second), traits(second, first))
+
+
+def _precision(first: Run, second: Run) -> list[Confound]:
     def quantisation(run: Run) -> Json:
         return {key: str(run.model_args[key]) for key in QUANTISATION_ARGS if is_on(run.model_args.get(key))}
 
-    return [
-        *_unequal("model", traits(first, second), traits(second, first)),
-        *_differs("dtype", "the dtype computed in", first.identity["compute_dtype"], second.identity["compute_dtype"]),
-        *_unequal("quantisation", quantisation(first), quantisation(second)),
-    ]
+    ours, theirs = first.identity["compute_dtype"], second.identity["compute_dtype"]
+    found = _differs("dtype", "the dtype computed in", ours, theirs)
+    return found + _unequal("quantisation", quantisation(first), quantisation(second))
 
 
 def _place(key: str, run: Run, other: Run) -> Path | None:

@@ -29,6 +29,7 @@ MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError
 # `--output_path NAME.json` writes NAME_DATE.json in place of results_DATE.json.
 RESULTS_NAME = re.compile(r"results_.+\.json|.+_\d{4}-\d\d-\d\dT[\d.-]+\.json")
 ID_FIELD = re.compile(r"(.*[_ -])?(id|idx|index|uid|uuid)", re.IGNORECASE)
+DTYPE_ALIASES = {"auto": None, "half": "float16", "float": "float32"}
 WAIT = re.compile(r"Wait\b")
 
 _identity = lru_cache(maxsize=4096)(problem_identity)  # A study has the same problems in every cell.
@@ -59,9 +60,10 @@ class Run:
 
     @property
     def identity(self) -> Json:
-        """The fields of `ModelIdentity`. An older run has at most its weights, and a dtype."""
-        dtype = (self.record and self.record.arithmetic) or self.config.get("model_dtype") or ""
-        older = {"weights": self.config.get("model_weights"), "compute_dtype": dtype.removeprefix("torch.") or None}
+        """The fields of `ModelIdentity`. An older run, or one of stock vLLM, has at most its weights and a dtype."""
+        recorded = (self.record and self.record.arithmetic) or self.config.get("model_dtype")
+        dtype = str(recorded or self.model_args.get("dtype") or "auto").removeprefix("torch.")
+        older = {"weights": self.config.get("model_weights"), "compute_dtype": DTYPE_ALIASES.get(dtype, dtype)}
         return self.config.get("model_identity") or older
 
     @property
@@ -100,6 +102,11 @@ class Run:
         """All that it records of what determines its samples, under any name for the model and the rotation."""
         record = self.record.values("setup") | self.record.values("treatment") if self.record else {}
         return str([self.identity, self.identity["weights"] or self.model, record | {"rotation": None}])
+
+    def continues(self, other: Run) -> bool:
+        """Whether it gives the same treatment to other tasks. Each may have its own rotation."""
+        ignored = {"rotation": None, "rows_used": None}
+        return self.treatment | ignored == other.treatment | ignored and not self.tasks.keys() & other.tasks
 
     def describe(self) -> str:
         if not self.record:
@@ -219,10 +226,11 @@ class TaskRun:
             if graded and not self.run.record:  # The task has removed a stock model's trace.
                 answer = str(filtered[index])
                 trace = response.removesuffix(answer)
+            ending = answer[-100:] if self.generative else str(line["resps"])
             is_ours, is_cut = "tokens" in logged, logged.get("finish_reason") == "length"
             row = shared | {
                 "sample": index,
-                "sample_hash": hash((shared["prompt_hash"], index, len(trace), len(answer), answer[-100:])),
+                "sample_hash": hash((shared["prompt_hash"], index, len(trace), len(answer), ending)),
                 "acc": logged.get("acc", math.nan),
                 "tokens": logged.get("tokens", math.nan),
                 "truncated": float(is_cut) if is_ours else math.nan,

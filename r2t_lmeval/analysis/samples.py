@@ -233,25 +233,14 @@ def load_arms(folders: Sequence[Path], texts: str) -> list[Arm]:
 
 def run_arms(runs: Sequence[Run], metric: str | None = None) -> list[Arm]:
     """Plain outputs as a study. The first is the baseline, as is the first untreated one in the other mode."""
-    thinks = any(task.shows_delimiters for task in runs[0].tasks.values())
-    usual_mode: Mode = next((run.mode for run in runs if run.mode), "reasoning" if thinks else "base")
-    # An --output_path holds a folder for the model, unless it names a file.
-    folders = [run.path.parent / (".." if run.path.name.startswith("results_") else "") for run in runs]
-    conditions: list[tuple[Mode, str]] = []
-    for run, folder in zip(runs, _folder_names(folders), strict=True):
-        mode = run.record.mode_asked if run.record else run.mode or usual_mode
-        primer = short_name(str(run.treatment.get("primer", "")))
-        is_baseline = not run.treatment or (not conditions and len(runs) > 1)
-        name = BASELINE if is_baseline else R2T if primer == "rotated" else primer or folder
-        conditions.append((mode, folder if (mode, name) in conditions else name))
     cells = [
         (run.tasks[task], Cell(task=task, lm_eval_task=task, mode=mode, condition=name, control=name in CONTROLS))
-        for run, (mode, name) in zip(runs, conditions, strict=True)
+        for run, (mode, name) in zip(runs, _conditions(runs), strict=True)
         for task in run.tasks
     ]
     models = {cell.mode: task.run.model for task, cell in reversed(cells)}
     manifest = Manifest(name=short_name(runs[0].model), models=models, cells=[cell for _, cell in cells])
-    subtasks = runs[0].results.get("group_subtasks") or {}
+    subtasks = {name: tasks for run in runs for name, tasks in (run.results.get("group_subtasks") or {}).items()}
     groups = {name: _tasks_under(name, subtasks) for name in subtasks if subtasks[name]}
     study = Study(manifest.name, manifest, groups=groups)
     metrics = {}
@@ -264,6 +253,24 @@ def run_arms(runs: Sequence[Run], metric: str | None = None) -> list[Arm]:
         raise R2TError("\n".join(study.left_out))
     finished = [(task, cell.model_copy(update={"status": "finished"})) for task, cell in cells if task.name in metrics]
     return [_arm(study, cell, task.run.model, task, metrics[task.name]) for task, cell in finished]
+
+
+def _conditions(runs: Sequence[Run]) -> Iterator[tuple[Mode, str]]:
+    """Each run's mode and condition. Runs of one treatment on different tasks are one condition."""
+    thinks = any(task.shows_delimiters for task in runs[0].tasks.values())
+    usual_mode: Mode = next((run.mode for run in runs if run.mode), "reasoning" if thinks else "base")
+    # An --output_path holds a folder for the model, unless it names a file.
+    folders = [run.path.parent / (".." if run.path.name.startswith("results_") else "") for run in runs]
+    named: dict[tuple[Mode, str], list[Run]] = defaultdict(list)
+    for run, folder in zip(runs, _folder_names(folders), strict=True):
+        mode = run.record.mode_asked if run.record else run.mode or usual_mode
+        primer = short_name(str(run.treatment.get("primer", "")))
+        is_baseline = not run.treatment or (run is runs[0] and len(runs) > 1)
+        name = BASELINE if is_baseline else R2T if primer == "rotated" else primer or folder
+        if not all(run.continues(other) for other in named[mode, name]):
+            name = folder
+        named[mode, name].append(run)
+        yield mode, name
 
 
 def short_name(name: str) -> str:

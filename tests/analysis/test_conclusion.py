@@ -2,9 +2,10 @@ import shutil
 
 import numpy as np
 import pytest
+from compared_runs import edit_results, identity
 from scipy import stats
 
-from benchmarks.synthetic_runs import SAMPLING, planned_cell, sample_lines, write_cell, write_manifest
+from benchmarks.synthetic_runs import SAMPLING, planned_cell, sample_lines, write_cell, write_manifest, write_run
 from r2t_lmeval.analysis.conclusion import Findings, conclude
 from r2t_lmeval.analysis.samples import load_arms
 from r2t_lmeval.method.probe import ProbeResult
@@ -154,6 +155,27 @@ def test_two_seeds_of_one_model_are_more_samples_of_the_same_problems(tmp_path):
     assert "p = 0.008), over 1 task and 1 model (20 problems)" in conclusion(*seeds)
 
 
+@pytest.mark.parametrize("change", [{"adapters": "a LoRA"}, {"config": {"rms_norm_eps": 0.01}}])
+def test_another_model_on_the_same_weights_is_not_taken_for_a_pilot(tmp_path, change):
+    plain = study(tmp_path / "plain", {"baseline": 4, "R2T": 24}, problems=40)
+    changed = study(tmp_path / "changed", {"baseline": 14, "R2T": 4})
+    for results in changed.rglob("results_*"):
+        edit_results(results, identity(**change))
+    text = conclusion(plain, changed)
+    assert "made no clear difference: +0.0 points" in text
+    assert "1 task and 2 models" in text
+
+
+def test_plain_outputs_of_one_task_each_are_pooled(tmp_path):
+    def run(task, right, **method):
+        lines = sample_lines(np.arange(20)[:, None] < right, preamble=task)
+        return write_run(tmp_path / f"{task}{right}", {task: lines}, **method)
+
+    runs = [run("t", 4), run("t", 14, primer="rotated"), run("u", 14)]
+    assert "+0.0 points" in conclusion(*runs, run("u", 4, primer="rotated"))
+    assert "R2T helped: +50.0 points" in conclusion(*runs, run("u", 5, primer="rotated", layout="open"))
+
+
 @pytest.mark.parametrize(
     ("recorded", "label"),
     [
@@ -184,6 +206,12 @@ def test_a_control_in_another_study_does_not_credit_the_rotation(tmp_path):
         write_manifest(tmp_path / name, cells(tmp_path / name, right))
     assert "comes from the rotation" in conclusion(tmp_path / "a")
     assert "cannot yet be credited" in conclusion(tmp_path / "a", tmp_path / "b")
+
+
+def test_a_control_that_could_not_be_compared_does_not_credit_the_rotation(tmp_path):
+    hotter = {"sampling": {"t": SAMPLING | {"temperature": 2.0}}}
+    text = conclusion(study(tmp_path, {"baseline": 4, "R2T": 14, "mean": 4, "random": 14}, random=hotter))
+    assert "R2T could not be compared with random (sampling differs), so the gain cannot yet be credited" in text
 
 
 def test_a_mean_control_with_other_changes_does_not_credit_the_rotation(tmp_path):

@@ -175,6 +175,22 @@ def test_stock_vllm_is_another_back_end_only_when_sampling(baseline, treated, do
     assert confounds(baseline, edit_results(treated, r2t(backend="vllm"))) == []
 
 
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ({"dtype": "half", "revision": "main"}, []),
+        ({"dtype": "auto"}, []),
+        ({"dtype": "bfloat16"}, ["dtypes differ"]),
+        ({"revision": "step1000"}, ["models differ"]),
+        ({"lora_local_path": "an/adapter"}, ["models differ"]),
+    ],
+)
+def test_stock_vllm_records_only_its_arguments_so_those_are_compared(baseline, treated, arguments, expected):
+    for run in (baseline, treated):
+        edit_results(run, as_stock, weights(None), stored_in(None), model_args(dtype="float16"))
+    assert confounds(baseline, edit_results(treated, model_args(**arguments))) == expected
+
+
 def test_stock_never_has_a_budget_for_the_trace(baseline, treated):
     edit_results(treated, recorded(max_trace_toks=32768))
     assert confounds(edit_results(baseline, as_stock), treated) == ["budgets differ"]

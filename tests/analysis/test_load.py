@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 import tiny
-from compared_runs import as_stock, edit_results, lines
+from compared_runs import as_stock, configured, edit_results, lines, model_args, weights
 
 import r2t_lmeval
 from benchmarks.synthetic_runs import planned_cell, sample_lines, write_cell, write_manifest, write_run
@@ -41,6 +41,17 @@ def test_a_sample_is_one_row_however_many_folders_hold_it(tmp_path):
     copy = shutil.copytree(full, tmp_path / "copy")
     assert len(r2t_lmeval.load(pilot, full, copy, full / "t/base-baseline")) == 60
     assert len(r2t_lmeval.load(full, write_study(tmp_path / "reseeded", seed=1))) == 120
+
+
+def test_log_likelihood_runs_of_two_revisions_are_not_copies(tmp_path):
+    def run(revision, right):
+        made = lines(np.full((12, 1), right), lambda line: line.update(resps=[[[f"-{right}.5", "False"]]]))
+        for line in made:
+            del line["generations"]
+        edits = as_stock, weights(None), model_args(revision=revision), configured(output_type="multiple_choice")
+        return edit_results(write_run(tmp_path / revision, {"t": made}), *edits)
+
+    assert r2t_lmeval.load(run("step1", 0), run("step2", 1))["score"].tolist() == [0] * 12 + [1] * 12
 
 
 def test_a_stock_models_trace_is_told_from_its_answer(tmp_path):
