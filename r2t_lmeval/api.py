@@ -20,6 +20,7 @@ import torch
 from PIL.Image import Image
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
+from r2t_lmeval.digest import digest
 from r2t_lmeval.engines.auto import AutoEngine, EngineOptions
 from r2t_lmeval.engines.forward import batch_inputs, injected, primer_vectors
 from r2t_lmeval.engines.protocol import Completion, Request
@@ -311,8 +312,9 @@ def _prompts(
     for messages, images in conversations:
         text = builder.chat.render(messages, thinking=builder.thinking, images=len(images))
         question = Question.of(benchmark, messages[-1]["content"].replace(IMAGE_PLACEHOLDER, ""))
-        prompts.append(Prompt(text, question, settings, range(made[text], made[text] + samples), images))
-        made[text] += samples
+        key = digest(text, [(image.size, image.convert("RGB").tobytes()) for image in images])
+        prompts.append(Prompt(text, question, settings, range(made[key], made[key] + samples), images))
+        made[key] += samples
     return prompts
 
 

@@ -145,7 +145,7 @@ class AutoEngine:
             self._location,
             device=describe_device(self._model.device),
             compute_dtype=torch.float32 if self._computes_in_float32 else autocast,
-            # A run that names no dtype is as well served by answers in the checkpoint's own.
+            # 0.1 computed in the checkpoint's own dtype, and its answers still serve a run that names none.
             cache_variants=("float32 arithmetic", None) if self._computes_in_float32 else (autocast,),
         )
 

@@ -30,6 +30,7 @@ logger = logging.getLogger(__name__)
 Key = tuple[object, ...]
 
 TABLE = "r2t_v2"  # Beside lm-eval's own table, which is keyed by the prompt alone and so is never read.
+TABLES = (TABLE, legacy.CACHE_TABLE)
 LOCK_WAIT_SECONDS = 300
 # Under these generation arguments, as under none, a token depends only on the tokens before it.
 CONTINUABLE_EXTRAS = {"repetition_penalty", "suppress_tokens"}
@@ -88,7 +89,7 @@ class Store:
         for path in prefix.parent.glob(f"{glob.escape(prefix.name)}_rank*.db"):
             path.unlink(missing_ok=True)
 
-    def get(self, keys: Iterable[str]) -> dict[str, Any]:
+    def get(self, keys: Iterable[str], tables: Sequence[str] = TABLES) -> dict[str, Any]:
         """Return what is saved under the keys. Of two copies of a sample, that is the longer.
 
         An entry that is damaged counts as missing, so it is made again and the others stay.
@@ -96,7 +97,7 @@ class Store:
         found: dict[str, Any] = {}
         wanted, damaged = set(keys), set[str]()
         for path in self._files():
-            for key, value in _read_rows(path, wanted, damaged):
+            for key, value in _read_rows(path, tables, wanted, damaged):
                 if key not in found or _length(value) > _length(found[key]):
                     found[key] = value
                     if path in self.lenders and path != self.path:
@@ -157,7 +158,7 @@ class Cache:
 
     @cached_property
     def model_keys(self) -> list[str]:
-        """None where nothing is kept."""
+        """The model's own key, and then any others that earlier releases gave it. None where nothing is kept."""
         if not self.store.path:
             return []
         if self._model.custom_code:
@@ -172,7 +173,8 @@ class Cache:
         found: dict[Item, Any] = {}
         for model_key in self.model_keys:
             wanted = {item: digest(model_key, *key) for item, key in keys.items() if item not in found}
-            saved = self.store.get(wanted.values())
+            # In today's table, any other key is another model's, such as this one's in another dtype.
+            saved = self.store.get(wanted.values(), TABLES if model_key == self.model_keys[0] else [legacy.CACHE_TABLE])
             found |= {item: saved[key] for item, key in wanted.items() if key in saved}
         return found
 
@@ -228,11 +230,11 @@ def _length(value: object) -> int:
     return len(value["tokens"]) + (value["thinking_embedding"] is not None)
 
 
-def _read_rows(path: Path, keys: set[str], damaged: set[str]) -> list[tuple[str, Any]]:
+def _read_rows(path: Path, tables: Sequence[str], keys: set[str], damaged: set[str]) -> list[tuple[str, Any]]:
     """The entries that a file has for `keys`. Those that cannot be read are added to `damaged`."""
     rows = []
     with _connect(path) as database:
-        for table in (TABLE, legacy.CACHE_TABLE):
+        for table in tables:
             for key in keys:
                 try:
                     if row := database.execute(f"SELECT value FROM {table} WHERE key = ?", (key,)).fetchone():

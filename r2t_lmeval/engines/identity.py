@@ -65,7 +65,7 @@ class ModelInfo:
         self.model = model
         self.device = device  # In words, for the log.
         self.compute_dtype = str(compute_dtype or model.dtype).removeprefix("torch.")
-        # Whatever else in the engine changes the answers. Entries are saved under the first, and sought under each.
+        # Whatever else in the engine changes the answers. All but the first are sought only in older caches.
         self.cache_variants = cache_variants
         self.adapters = _adapter_digest(model)
         self.custom_code = _custom_code(model)
@@ -93,8 +93,7 @@ class ModelInfo:
         parts = self._exact_digest, str(sorted(config.items())), vocabulary
         keys = [digest(*parts, variant, *adapters) for variant in self.cache_variants]
         if buffers := _samples(_saved_buffers(self.model)):
-            # Up to 0.2 the keys lacked them. Those entries are still sought, and none is added.
-            return [*(digest(key, _digest(buffers)) for key in keys), *keys]
+            return [digest(keys[0], _digest(buffers)), *keys]  # Up to 0.2 the keys lacked them.
         return keys
 
     @cached_property

@@ -45,6 +45,7 @@ class Run:
 
     model_args: Arguments = field(default_factory=dict)
     tracker: EvaluationTracker | None = None
+    fewshot_seed: int | None = None
     added_config: Arguments = field(default_factory=dict)  # For the results. `evaluate` sees the model, and fills it.
 
     @property
@@ -117,7 +118,7 @@ def environment_described_once() -> Iterator[None]:
 def _around_simple_evaluate(simple_evaluate: Evaluate, arguments: Arguments) -> Results:
     model_args = arguments.get("model_args") or {}
     model_args = simple_parse_args_string(model_args) if isinstance(model_args, str) else model_args
-    run = Run(model_args, arguments.get("evaluation_tracker"))
+    run = Run(model_args, arguments.get("evaluation_tracker"), arguments.get("fewshot_random_seed"))
     token = _run.set(run)
     try:
         results = simple_evaluate(**arguments)

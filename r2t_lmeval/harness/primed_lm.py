@@ -256,9 +256,10 @@ class PrimedLM(TemplateLM):
             configs[name] = re.sub(r" at 0x[0-9a-f]+", "", str(config))  # Functions show their addresses.
         rotation = self.method.rotation
         method = self.method.spec.record(), rotation and rotation.digest
-        asked = [arguments.get(name) for name in REQUEST_ARGUMENTS]
-        identity = asdict(self.pipeline.model.identity)
-        return digest(identity, method, configs, asked, self.max_length, torch.initial_seed())[:12]
+        asked = [arguments.get(name) for name in REQUEST_ARGUMENTS], torch.initial_seed(), run.fewshot_seed
+        model, chat = self.pipeline.model, self.pipeline.chat
+        setup = asdict(model.identity), model.backend, chat.tokenizer.chat_template, chat.template_args, self.max_length
+        return digest(setup, method, configs, asked)[:12]
 
     def _score(self, kind: str, stock: Callable[..., list[Any]], requests: list[Instance], quiet: bool) -> list[Any]:
         """Stock's log-likelihoods, unprimed, through our own cache entries."""

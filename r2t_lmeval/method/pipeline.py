@@ -59,7 +59,7 @@ class Pipeline:
         return pipeline
 
     def builder(self, method: Method) -> RequestBuilder:
-        return RequestBuilder(method, self.model, self.chat, self.context_length)
+        return RequestBuilder(method, self.model, self.chat, self.context_length, self._mix_tokens)
 
     def embed(self, contexts: Sequence[Context]) -> list[np.ndarray]:
         """e_in (Eq. 1). It is cached too, so that a resumed run gets the same rotation and primers to the last bit."""
@@ -109,6 +109,15 @@ class Pipeline:
     def score(self, contexts: Sequence[Context], continuations: Sequence[Sequence[int]]) -> list[ProbeScore]:
         with self._lock, self._progress(self._title) as progress:
             return self.engine.score(contexts, continuations, progress) if contexts else []
+
+    def _mix_tokens(self, hidden: np.ndarray) -> np.ndarray:
+        """The soft primer. It is cached, since another device would round it otherwise, and then find no samples."""
+        key = "soft", hidden.astype(np.float32).tobytes()
+        if saved := self.cache.find({key: key}):
+            return np.array(saved[key])
+        vector = self.model.mix_tokens(hidden)
+        self.cache.save(key, vector.tolist())
+        return vector
 
     def _run(self, requests: Sequence[Request], activity: Activity, only_saved: bool) -> Completions:
         """Take each request to its end or its next pause, and generate only the tokens that the cache lacks."""

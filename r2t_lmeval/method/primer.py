@@ -7,7 +7,7 @@ from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import numpy as np
 
@@ -19,11 +19,9 @@ from r2t_lmeval.method.leave_out import LeaveOut, Question
 from r2t_lmeval.method.rotation import MIN_ROWS, Rotation, finite_array
 from r2t_lmeval.method.spec import USER_FUNCTION, MethodSpec
 
-if TYPE_CHECKING:
-    from r2t_lmeval.engines.identity import ModelInfo
-
 RotationLike = Rotation | str | os.PathLike[str] | None
 PrimerFunction = Callable[[np.ndarray, Rotation | None], object]
+TokenMixer = Callable[[np.ndarray], np.ndarray]
 
 MAX_POSITIONS = 1024
 FITS_KEPT = 8
@@ -67,10 +65,10 @@ class Method:
 class Priming:
     """Gives each problem a primer that was fitted without it."""
 
-    def __init__(self, method: Method, model: ModelInfo | None = None) -> None:
-        """Only primer=soft needs the `model`."""
+    def __init__(self, method: Method, mix_tokens: TokenMixer | None = None) -> None:
+        """Only primer=soft needs `mix_tokens`."""
         self._spec, self._rotation, self._function = method.spec, method.rotation, method.function
-        self._model = model
+        self._mix_tokens = mix_tokens
         self._fit = lru_cache(FITS_KEPT)(self._fit_rows)
 
     def for_spec(self, spec: MethodSpec) -> Priming:
@@ -109,8 +107,8 @@ class Priming:
             noise = np.random.default_rng(noise_seed).standard_normal(len(rotated))
             return noise * np.linalg.norm(rotated) / np.linalg.norm(noise)
         if self._spec.primer == "soft":
-            assert self._model is not None
-            return self._model.mix_tokens(rotated)
+            assert self._mix_tokens is not None
+            return self._mix_tokens(rotated)
         return rotated
 
     def _users_vectors(self, e_in: np.ndarray, rotation: Rotation | None) -> np.ndarray:

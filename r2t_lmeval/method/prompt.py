@@ -24,7 +24,7 @@ from r2t_lmeval.engines.protocol import Block, Completion, Context, Request, Sto
 from r2t_lmeval.engines.settings import Settings
 from r2t_lmeval.errors import R2TError
 from r2t_lmeval.method.leave_out import Question
-from r2t_lmeval.method.primer import Method, Priming
+from r2t_lmeval.method.primer import Method, Priming, TokenMixer
 from r2t_lmeval.method.spec import MethodSpec, Mode
 from r2t_lmeval.problems import IMAGE_PLACEHOLDER
 
@@ -225,7 +225,9 @@ class Prompt:
 class RequestBuilder:
     """Makes the requests of one method on one model."""
 
-    def __init__(self, method: Method, model: ModelInfo, chat: Chat, context_length: int) -> None:
+    def __init__(
+        self, method: Method, model: ModelInfo, chat: Chat, context_length: int, mix_tokens: TokenMixer | None = None
+    ) -> None:
         """Settle the mode and the delimiters: what was asked for, else the rotation's, else the template's."""
         spec, rotation = method.spec, method.rotation
         if rotation:
@@ -247,7 +249,7 @@ class RequestBuilder:
 
         settled = {"enable_thinking": self.thinking, "think_open": delimiters.opener, "think_close": delimiters.closer}
         self.method = method.but(**settled)
-        self.priming = Priming(self.method, model)
+        self.priming = Priming(self.method, mix_tokens)
         self.context_length = context_length
 
     @property

@@ -176,6 +176,15 @@ def test_a_prompts_primer_does_not_depend_on_its_company(monkeypatch):
     assert min(fitted_on) == len(Rotation.load(REASONING).inputs) - 1
 
 
+def test_a_prompts_sample_does_not_depend_on_another_with_its_text_and_another_image(checkpoint):
+    loaded = tiny.load(checkpoint("gemma-e4b"))
+    parts = [[{"type": "image", "image": Image.new("RGB", (40, 30), colour)}] for colour in ("red", "blue")]
+    red, blue = ([{"role": "user", "content": [*each, {"type": "text", "text": "Look."}]}] for each in parts)
+    call = functools.partial(r2t_lmeval.generate, loaded.model, loaded.tokenizer, max_new_tokens=6, temperature=2.0)
+    together = [each.tokens for each in call([red, blue, blue], None, seed=1)]
+    assert together[1:] == [each.tokens for each in call(blue, None, seed=1, samples=2)]
+
+
 def test_calls_from_four_threads_give_what_they_give_alone():
     model, tokenizer = load(tiny.DEMO_MODEL)
 

@@ -83,6 +83,13 @@ def test_a_changed_buffer_of_the_checkpoint_gets_answers_of_its_own(checkpoint, 
     assert run(model, tmp_path / "cache")[0]["r2t"]["cached"] == 0
 
 
+def test_a_run_in_float32_takes_no_answers_that_were_made_in_bfloat16(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+    model = tiny.load(tiny.DEMO_MODEL, dtype="bfloat16")
+    records = [run(each, tmp_path / "cache")[0]["r2t"] for each in (model, tiny.load(model.model, dtype="auto"))]
+    assert [(each["arithmetic"], each["cached"]) for each in records] == [("bfloat16", 0), ("float32", 0)]
+
+
 def test_the_identity_holds_the_config_and_the_compute_dtype_and_is_stocks(tmp_path):
     def identity(model="hf-r2t", **arguments):
         arguments |= {"rotation": "none"} if model == "hf-r2t" else {}

@@ -13,6 +13,7 @@ from lm_eval.__main__ import cli_evaluate
 
 from r2t_lmeval import R2TError, Rotation
 from r2t_lmeval.engines.cache import Store
+from r2t_lmeval.engines.identity import ModelInfo
 from r2t_lmeval.method.pipeline import Progress
 
 pytestmark = pytest.mark.usefixtures("quick_harness")
@@ -86,6 +87,8 @@ def last_record(folder):
         ["--metadata", json.dumps({"problems": tiny.DEMO_PROBLEMS["digits"]})],
         ["--gen_kwargs", "max_gen_toks=3"],
         ["--seed", 7],
+        ["--seed", "0,1234,1234,7"],
+        ["--model_args", json.dumps({"chat_template_args": {"reasoning_effort": "high"}})],
     ],
 )
 def test_another_run_in_the_same_folder_leaves_a_stopped_runs_answers(lm_eval, stopped, flags):
@@ -141,6 +144,13 @@ def test_an_edited_function_never_gets_an_old_answer(tmp_path):
         counts.append(cached(tmp_path, BASE, primer=f"{tmp_path}/mine.py:scaled"))
     assert counts == [0, 4, 0]
     assert cached(tmp_path, BASE, scale=2) == 4  # The same vectors by another name.
+
+
+def test_a_soft_primers_answers_are_found_on_a_device_that_rounds_otherwise(tmp_path, monkeypatch):
+    assert cached(tmp_path, BASE, primer="soft") == 0
+    mix = ModelInfo.mix_tokens
+    monkeypatch.setattr(ModelInfo, "mix_tokens", lambda model, hidden: mix(model, hidden) * (1 + 1e-6))
+    assert cached(tmp_path, BASE, primer="soft") == 4
 
 
 @pytest.mark.parametrize("damage", [b"garbage", None, "text"])
