@@ -43,7 +43,7 @@ class Checkpoint:
             warn_of_unusable_gpu()
         self.width, self.has_vision = config.get_text_config().hidden_size, takes_images(config)
         tokenizer = load_tokenizer(options.model_args.get("tokenizer", name), **self._location)
-        self.chat = Chat(tokenizer, template_args=options.model_args.get("chat_template_args"))
+        self.chat = Chat(tokenizer, template_args=options.model_args.get("chat_template_args") or {})
         self.delimiters = self.chat.family.overridden(shared.think_open, shared.think_close)
 
     def has_weights_of(self, other: Checkpoint) -> bool:
