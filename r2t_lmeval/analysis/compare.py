@@ -12,11 +12,12 @@ import pandas as pd
 from r2t_lmeval.analysis import tables
 from r2t_lmeval.analysis.confounds import SUMMARIES, Confound, find_confounds, model_changes
 from r2t_lmeval.analysis.manifest import BASELINE
-from r2t_lmeval.analysis.runs import Json, Run, load_run
-from r2t_lmeval.analysis.samples import COSTS, FAULTS, SHARES, Arm, by_problem, run_arms, without_copies
+from r2t_lmeval.analysis.runs import SHARES, Json, Run, load_run
+from r2t_lmeval.analysis.samples import COSTS, FAULTS, Arm, by_problem, run_arms, without_copies
 from r2t_lmeval.analysis.statistics import ALPHA, Effect, PairedScores, holm, holm_by_direction, pool_effects
 from r2t_lmeval.analysis.tables import MISSING, Table, listed, number, p_value, paragraph, percent, whole
 from r2t_lmeval.errors import R2TError, check_choice
+from r2t_lmeval.runtime import garbage_collection_paused
 
 BETTER, WORSE, UNCLEAR = "better", "worse", "no clear difference"
 STATUS_TEXT = {"derailed": "left out: derailed", "pending": "not finished", "same": "same as baseline"}
@@ -324,6 +325,7 @@ class Comparison:
         return "\n\n".join(["\n".join(runs), *(table.to_text() for table in parts), *paragraphs])
 
 
+@garbage_collection_paused()
 def compare_runs(baseline: Path, treated: Path, metric: str | None = None, treatment: Sequence[str] = ()) -> Comparison:
     """Compare every task that both runs hold. `treatment` names the differences between them that are intended."""
     for kind in treatment:

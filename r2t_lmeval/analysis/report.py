@@ -17,8 +17,8 @@ from r2t_lmeval.analysis import tables
 from r2t_lmeval.analysis.compare import LEGEND, MERGED, NOT_BASE, STATUS_TEXT, Contrast, Pair
 from r2t_lmeval.analysis.conclusion import Findings, conclude
 from r2t_lmeval.analysis.manifest import BASELINE, R2T
-from r2t_lmeval.analysis.runs import Json, arguments_text
-from r2t_lmeval.analysis.samples import FAULTS, SHARES, TEXTS, Arm, load_arms, short_name
+from r2t_lmeval.analysis.runs import SHARES, Json, arguments_text
+from r2t_lmeval.analysis.samples import FAULTS, TEXTS, Arm, load_arms, short_name
 from r2t_lmeval.analysis.statistics import paired_differences
 from r2t_lmeval.analysis.tables import MISSING, Table, counted, number, one_line, paragraph, whole, with_interval
 from r2t_lmeval.digest import digest

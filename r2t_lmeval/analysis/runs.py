@@ -30,7 +30,14 @@ MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError
 RESULTS_NAME = re.compile(r"results_.+\.json|.+_\d{4}-\d\d-\d\dT[\d.-]+\.json")
 ID_FIELD = re.compile(r"(.*[_ -])?(id|idx|index|uid|uuid)", re.IGNORECASE)
 DTYPE_ALIASES = {"auto": None, "half": "float16", "float": "float32"}
-WAIT = re.compile(r"Wait\b")
+WORD = re.compile(r"\w")
+SHARES = ["truncated", "traced", "forced", "empty", "unboxed"]  # Of the samples: each is a flag in the table.
+# The table's other columns hold Python's own objects, since copying texts into Arrow is slow.
+COLUMN_TYPES = {
+    **dict.fromkeys(["doc_id", "sample"], int),
+    **dict.fromkeys(["acc", "tokens", "vote", *SHARES], float),
+    **dict.fromkeys(["prompt_opens", "opened", "closed"], bool),  # What a stock model's text shows of a trace.
+}
 
 _identity = lru_cache(maxsize=4096)(problem_identity)  # A study has the same problems in every cell.
 
@@ -201,10 +208,11 @@ class TaskRun:
                     f"The values of {metric} in {self.path} do not average to the {reported} in the results file, "
                     f"so one of the two has been changed. {RERUN}"
                 )
-        return _table(sorted(rows, key=lambda row: row["doc_id"]))
+        table = pd.DataFrame(sorted(rows, key=lambda row: row["doc_id"]), dtype=object)
+        return table.astype({name: kind for name, kind in COLUMN_TYPES.items() if name in table})
 
     def _rows(self, line: Json, offset: int, longest: float) -> Iterator[Json]:
-        """A row for each sample that a line's score rests on. What the run did not log is NaN."""
+        """A row for each sample that a line's score rests on. What the run did not log is None."""
         generations = line.get("generations") or []
         graded = any("acc" in generation for generation in generations)
         count = len(generations) if graded else self._samples_kept(line["filter"])
@@ -214,6 +222,7 @@ class TaskRun:
         shared = self._describe_problem(line) | {"offset": offset, "prompt_length": len(prompt)}
         shared["responses_hash"] = 0 if graded else hash(tuple(responses))
         shared["filtered_hash"] = 0 if graded else hash(str(filtered))
+        asks_for_box = self.generative and "\\boxed" in prompt
         if longest:
             doc = line["doc"]
             title = str(doc.get("problem") or doc.get("question") or prompt)
@@ -231,13 +240,13 @@ class TaskRun:
             row = shared | {
                 "sample": index,
                 "sample_hash": hash((shared["prompt_hash"], index, len(trace), len(answer), ending)),
-                "acc": logged.get("acc", math.nan),
-                "tokens": logged.get("tokens", math.nan),
-                "truncated": float(is_cut) if is_ours else math.nan,
-                "traced": float(bool(trace)) if is_ours else math.nan,
-                "forced": float(logged.get("forced", False)) if is_ours else math.nan,
-                "empty": float(not is_cut and not answer.strip()) if self.generative else math.nan,
-                "unboxed": float("\\boxed" not in answer) if self.generative and "\\boxed" in prompt else math.nan,
+                "acc": logged.get("acc"),
+                "tokens": logged.get("tokens"),
+                "truncated": is_cut if is_ours else None,
+                "traced": bool(trace) if is_ours else None,
+                "forced": logged.get("forced", False) if is_ours else None,
+                "empty": not is_cut and not answer.strip() if self.generative else None,
+                "unboxed": "\\boxed" not in answer if asks_for_box else None,
                 "vote": logged.get("vote"),
                 "right_when_cut": logged.get("right_when_cut"),
             }
@@ -249,7 +258,7 @@ class TaskRun:
                 is_filtered = self.generative and not graded and count == 1 and filtered != response
                 row["extracted"] = _clipped(str(filtered if is_filtered else logged.get("extracted") or ""), longest)
                 row["answer"], row["trace"] = _clipped(answer, longest), _clipped(trace, longest)
-                row["waits"] = len(WAIT.findall(trace)) + len(WAIT.findall(answer))
+                row["waits"] = _count_waits(trace) + _count_waits(answer)
                 row["reconsiders"] = trace.count("et me reconsider") + answer.count("et me reconsider")
             yield row
 
@@ -348,12 +357,9 @@ def without_addresses(value: object) -> str:
     return re.sub(r" at 0x[0-9a-fA-F]+>", ">", text) if " at 0x" in text else text
 
 
-def _table(rows: list[Json]) -> pd.DataFrame:
-    """From rows with the same keys in the same order. Texts stay Python's, since copying them into Arrow is slow."""
-    columns = zip(rows[0], zip(*(row.values() for row in rows), strict=True), strict=True)
-    return pd.DataFrame(
-        {name: pd.Series(each, dtype=object if isinstance(each[0], str) else None) for name, each in columns}
-    )
+def _count_waits(text: str) -> int:
+    """Splitting is several times faster than searching for the word with a regular expression."""
+    return sum(not WORD.match(rest) for rest in text.split("Wait")[1:])
 
 
 def _is_number(value: object) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from r2t_lmeval.analysis.manifest import BASELINE, FILE_NAME, R2T, Cell, Manifest, condition_name
-from r2t_lmeval.analysis.runs import Json, Run, TaskRun, arguments_text, find_results, load_run
+from r2t_lmeval.analysis.runs import SHARES, Json, Run, TaskRun, arguments_text, find_results, load_run
 from r2t_lmeval.analysis.statistics import DECIMALS, Estimate, are_fractions, estimate_score
 from r2t_lmeval.engines.settings import CURVE_BUDGETS
 from r2t_lmeval.errors import R2TError
@@ -22,7 +22,6 @@ from r2t_lmeval.method.spec import CONTROLS, USER_FUNCTION, MethodSpec, Mode
 
 FAULTS = "environment_faults"
 COSTS = ("tokens", "truncated", FAULTS)  # Logged beside the score. Lower is better.
-SHARES = ["truncated", "traced", "forced", "empty", "unboxed"]
 COLUMNS = ["study", "model", "task", "mode", "condition", "problem", "doc_id", "sample", "score", "tokens", *SHARES]
 TEXTS = ["prompt", "gold", "extracted", "answer", "trace"]
 PLAIN_R2T = MethodSpec().model_dump() | {"solver": "nearest", "pairs": "examples", "traces": "correct"}
