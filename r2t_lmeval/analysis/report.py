@@ -13,18 +13,19 @@ import jinja2
 import pandas as pd
 
 from r2t_lmeval.analysis import manifest as files
-from r2t_lmeval.analysis import tables
+from r2t_lmeval.analysis import records, tables
 from r2t_lmeval.analysis.compare import LEGEND, MERGED, NOT_BASE, STATUS_TEXT, Contrast, Pair
 from r2t_lmeval.analysis.conclusion import Findings, conclude
 from r2t_lmeval.analysis.manifest import BASELINE, R2T
-from r2t_lmeval.analysis.runs import SHARES, Json, arguments_text
+from r2t_lmeval.analysis.records import Geometry
+from r2t_lmeval.analysis.runs import Json, arguments_text
 from r2t_lmeval.analysis.samples import FAULTS, TEXTS, Arm, load_arms, short_name
 from r2t_lmeval.analysis.statistics import paired_differences
 from r2t_lmeval.analysis.tables import MISSING, Table, counted, number, one_line, paragraph, whole, with_interval
 from r2t_lmeval.digest import digest
 from r2t_lmeval.errors import R2TError
 from r2t_lmeval.files import MEGABYTE, write_atomically
-from r2t_lmeval.method.geometry import BenchmarkGeometry, describe
+from r2t_lmeval.method.geometry import describe
 from r2t_lmeval.runtime import garbage_collection_paused
 
 RESPONSES_LIMIT = 4 * MEGABYTE  # For all the quoted text of the main page. Each cell's own page has the rest.
@@ -34,7 +35,6 @@ CAPTION = (
     "Differences are in points, with 95% intervals paired over problems. Verdicts use Holm's p at 5%. "
     "Detects is the true difference that would be found with 80% power."
 )
-COSINES = ("input_conicity", "thinking_conicity", "isa")
 TITLES = {
     "pooled": "R2T minus the baseline, pooled",
     "groups": "Each condition minus the baseline, over all the problems of each group of tasks",
@@ -47,8 +47,6 @@ TITLES = {
     "controls": "R2T minus each control",
     "conditions": "Controls and other conditions minus the baseline",
 }
-
-Geometry = list[tuple[Arm, BenchmarkGeometry]]  # Each after an arm of its study and mode.
 
 
 def write_report(folder: Path) -> str:
@@ -71,23 +69,18 @@ def report_folders(folders: Sequence[Path], output: Path) -> str:
         for study in findings.studies
         for note in filter(None, [study.manifest.note, *(f"Left out: {why}" for why in study.left_out)])
     ]
-    conclusion, geometry, budgets = conclude(findings), _measure_geometry(findings), list(_budget_records(findings))
-    cosines = [
-        {"study": arm.study.label, "mode": arm.cell.mode, "benchmark": each.label, "pairs": each.rows}
-        | {name: getattr(each, name) for name in COSINES}
-        | {"model": short_name(arm.model)}
-        for arm, each in geometry
-    ]
+    conclusion, geometry = conclude(findings), _measure_geometry(findings)
+    cosines, budgets = list(records.geometry_records(geometry)), list(records.budget_records(findings))
     drawings = figures.draw_figures(findings, pd.DataFrame(cosines), pd.DataFrame(budgets))
     shown = {table.label: table for table in _tables(findings, geometry) if table.rows}
 
     spreadsheets = {
-        files.CELLS_CSV: list(_cell_records(findings, cosines)),
-        files.POOLED_CSV: list(_pooled_records(findings)),
+        files.CELLS_CSV: list(records.cell_records(findings, cosines)),
+        files.POOLED_CSV: list(records.pooled_records(findings)),
         files.GEOMETRY_CSV: cosines,
         files.BUDGET_CSV: budgets,
     }
-    contents: dict[str, bytes | str] = {name: tables.to_csv(rows) for name, rows in spreadsheets.items() if rows}
+    contents: dict[str, bytes | str] = {name: records.to_csv(rows) for name, rows in spreadsheets.items() if rows}
     for name, formats in drawings.items():
         contents |= {files.FIGURE.format(name, kind): content for kind, content in formats.items()}
     contents |= _latex_files(findings, shown)
@@ -254,19 +247,10 @@ def _cell_table(findings: Findings) -> Table:
     return replace(Table.of("Every cell", rows, "cells", [note]), links=links)
 
 
-def _phrase_rates(arms: Sequence[Arm]) -> list[float | None]:
-    """How often the samples say "Wait" and "let me reconsider", per thousand tokens."""
-    totals = [
-        sum(arm.samples[name].sum() for arm in arms if "tokens" in arm.means)
-        for name in ("tokens", "waits", "reconsiders")
-    ]
-    return [float(1000 * count / totals[0]) if totals[0] else None for count in totals[1:]]
-
-
 def _phrase_table(findings: Findings) -> Table:
     rows = []
     for study, name in dict.fromkeys((arm.study, arm.name) for arm in findings.arms if "tokens" in arm.means):
-        rates = _phrase_rates([arm for arm in findings.arms if (arm.study, arm.name) == (study, name)])
+        rates = records.phrase_rates([arm for arm in findings.arms if (arm.study, arm.name) == (study, name)])
         cells = {phrase: f"{rate or 0:.2f}" for phrase, rate in zip(["Wait", "Let me reconsider"], rates, strict=True)}
         rows.append(findings.study_label(study) | {"Condition": name} | cells)
     note = "In traces and answers, over all tasks. The count includes any Wait that the waits argument put there."
@@ -314,81 +298,6 @@ def _measure_geometry(findings: Findings) -> Geometry:
             used = {name: arm.arguments[name] for name in ("solver", "pairs") if name in arm.arguments}
             measured += [(arm, each) for each in describe(replace(rotation, **used))]
     return measured
-
-
-def _effect_record(contrast: Contrast | None) -> Json:
-    names = ["delta", "delta_low", "delta_high", "p", "p_holm", "detectable"]
-    if not contrast or not (effect := contrast.effect):
-        return dict.fromkeys(names)
-    values = effect.delta.mean, effect.delta.low, effect.delta.high, effect.p, contrast.p_holm, effect.detectable
-    return dict(zip(names, values, strict=True))
-
-
-def _cell_records(findings: Findings, cosines: list[Json]) -> Iterator[Json]:
-    """One row per cell, with its difference from the baseline and its task's part of Figure 1."""
-    contrasts = {each.treated: each for each in findings.families["differences"] + findings.families["conditions"]}
-    by_cell = {(each["study"], each["mode"], each["benchmark"]): each for each in cosines}
-    for arm in findings.arms:
-        cell, task, contrast = arm.cell, arm.task, contrasts.get(arm)
-        measures = arm.means | arm.counts
-        outcomes = task and task.run.record and task.run.record.tasks.get(task.name)
-        yield {
-            "task": cell.task,
-            "condition": arm.name,
-            "solver": None if cell.control else arm.arguments.get("solver"),
-            "metric": arm.metric,
-            "score": task and arm.estimate.mean,
-            "score_low": task and arm.estimate.low,
-            "score_high": task and arm.estimate.high,
-            **{name: measures.get(name) for name in ("problems", "samples", "tokens", "truncated", FAULTS)},
-            **_effect_record(contrast),
-            **dict(zip_longest(["won", "lost"], contrast.won_and_lost if contrast and contrast.effect else ())),
-            "verdict": contrast and contrast.outcome,
-            "notes": contrast and " ".join(contrast.notes()),
-            "folder": cell.folder,
-            "study": arm.study.label,
-            "model": arm.model,
-            "mode": (task and task.run.mode) or cell.mode,
-            "status": arm.status,
-            "arguments": arguments_text(arm.arguments),
-            "hold_out": arm.arguments.get("hold_out"),
-            **{name: measures.get(name) for name in ("traced", "merged")},
-            "paper_score": arm.paper["acc"] / 100 if "acc" in arm.paper else None,
-            "paper_tokens": arm.paper.get("tokens"),
-            **{name: by_cell.get((arm.study.label, cell.mode, cell.task), {}).get(name) for name in COSINES},
-            **{name: measures.get(name) for name in SHARES},
-            **dict(zip(["wait_rate", "reconsider_rate"], _phrase_rates([arm]), strict=True)),
-            "rows_used": outcomes.rows_used if outcomes else None,
-        }
-
-
-def _pooled_records(findings: Findings) -> Iterator[Json]:
-    for label in ("pooled", "pooled-studies", "pooled-conditions", "pooled-controls", "pooled-headline", "groups"):
-        for each in findings.families[label]:
-            sides = dict(zip(["baseline", "treated"], each.means, strict=True))
-            yield {
-                "study": "" if each.is_group else each.part,
-                "mode": each.treated.cell.mode,
-                "treated": each.treated.label,
-                "baseline": each.baseline.name if label == "pooled-headline" else each.baseline.label,
-                "rows": len(each.units),
-                "problems": each.effect and each.effect.n,
-                **_effect_record(each),
-                "verdict": each.outcome,
-                "group": each.part if each.is_group else "",
-                **{f"{role}_{name}": sides[role].get(name) for name in ("score", "tokens") for role in sides},
-            }
-
-
-def _budget_records(findings: Findings) -> Iterator[Json]:
-    """Accuracy against tokens, for the cells whose samples were each counted and graded."""
-    for arm in (arm for arm in findings.arms if arm.task and "tokens" in arm.means and arm.is_fraction):
-        if arm.counts["samples"] == 1 or arm.samples["acc"].notna().all():
-            points = [(arm.label, budget, score, exact, 1) for budget, score, exact in arm.budget_curve()]
-            points += [(f"{arm.label} maj@{k}", tokens, score, True, k) for k, tokens, score in arm.majority_votes()]
-            for point in points:
-                values = dict(zip(["condition", "budget", "score", "exact", "votes"], point, strict=True))
-                yield {"task": arm.cell.task, "mode": arm.cell.mode} | values | {"study": arm.study.label}
 
 
 def _is_withheld(arm: Arm) -> bool:

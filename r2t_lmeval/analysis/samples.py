@@ -13,8 +13,7 @@ import pandas as pd
 
 from r2t_lmeval.analysis.manifest import BASELINE, FILE_NAME, R2T, Cell, Manifest, condition_name
 from r2t_lmeval.analysis.runs import SHARES, Json, Run, TaskRun, arguments_text, find_results, load_run
-from r2t_lmeval.analysis.statistics import DECIMALS, Estimate, are_fractions, estimate_score
-from r2t_lmeval.engines.settings import CURVE_BUDGETS
+from r2t_lmeval.analysis.statistics import Estimate, are_fractions, estimate_score
 from r2t_lmeval.errors import R2TError
 from r2t_lmeval.method.probe import ProbeResult
 from r2t_lmeval.method.rotation import Rotation
@@ -129,45 +128,6 @@ class Arm:
             "merged": len(self.listings) - len(self.problems) + self.task.metadata.get("merged_problems", 0),
             FAULTS: sum(map(bool, faults.values())) if faults else None,
         }
-
-    def budget_curve(self) -> Iterator[tuple[float, float, bool]]:
-        """Each budget up to the run's own, the score at it, and whether that is exact and not a lower bound."""
-        columns = ["tokens", "score", "truncated", "right_when_cut"]
-        tokens, scores, truncated, logged = (self.samples[name].to_numpy() for name in columns)
-        record = self.task and self.task.run.record
-        settings = record.sampling.get(self.cell.lm_eval_task, {}) if record else {}
-        limit = max(settings.get("max_gen_toks", 0) + settings.get("max_trace_toks", 0), int(tokens.max()))
-        right_anyway: dict[int, float] = defaultdict(float)  # The weight of the samples that are right when cut there.
-        for weight, length, budgets in zip(self._weights.tolist(), tokens.tolist(), logged, strict=True):
-            for budget in budgets or ():
-                right_anyway[budget] += weight * (length > budget)
-        is_unknown = pd.isna(logged)
-        for budget in [*(budget for budget in CURVE_BUDGETS if budget < limit), limit]:
-            cut = tokens > budget
-            score = self._weights[~cut] @ scores[~cut] + right_anyway[budget]
-            # A stock task's own limit on the answer can end a sample that a run with this budget would continue.
-            might_differ = cut | ((truncated == 1) & (budget < limit))
-            yield budget, round(float(score), DECIMALS), not is_unknown[might_differ].any()
-
-    def majority_votes(self) -> Iterator[tuple[int, float, float]]:
-        """Each number of voters k, their total tokens, and maj@k averaged over disjoint sets of k samples."""
-        repeats = self.counts["samples"] if self.samples["vote"].notna().any() else 1
-        votes, scores = (self.samples[name].to_numpy() for name in ("vote", "score"))
-        for k in sorted({repeats, *(2**power for power in range(repeats.bit_length()))} - {1}):
-            voting = self.samples["sample"].to_numpy() < repeats // k * k
-            polls, right = votes[voting].reshape(-1, k), scores[voting].reshape(-1, k)
-            support = np.array([(poll[:, None] == poll).sum(axis=1) for poll in polls]) * pd.notna(polls)
-            leading = (support == support.max(axis=1, keepdims=True)) & (support > 0)
-            # A tie scores what a random choice among the leaders would.
-            results = (right * leading).sum(axis=1) / leading.sum(axis=1).clip(min=1)
-            score = np.average(results, weights=self._weights[voting][::k])
-            yield k, k * self.means["tokens"], round(float(score), DECIMALS)
-
-    @cached_property
-    def _weights(self) -> np.ndarray:
-        """Each sample's share in the score, in which every problem weighs the same."""
-        problem = pd.factorize(self.samples["problem"])[0]
-        return 1 / np.bincount(problem)[problem] / len(self.problems)
 
 
 def load(*folders: str | os.PathLike[str]) -> pd.DataFrame:

@@ -6,13 +6,18 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 import numpy as np
-from scipy.special import (  # Importing scipy.stats would triple the time that `r2t compare` takes.
-    gammaln,
-    ndtri,
-    stdtrit,
-)
+from scipy.special import gammaln, ndtri, stdtrit  # scipy.stats would triple the time that `r2t compare` takes.
 
+ALPHA, POWER = 0.05, 0.8
 DECIMALS = 12  # Means of the same samples in another order differ in the last bit, and must tie.
+TIES_FLOOR, SKEW_SHARE = 1.1, 0.75  # Of the intervals. Chosen with `python -m benchmarks.analysis error-rates`.
+NEGLIGIBLE = 1e-150  # Products of smaller probabilities are denormal numbers, which are slow.
+GRID_STEPS, GRID_STEPS_PER_PROBLEM = 1 << 15, 16  # To which the exact test rounds continuous scores.
+# The chance, assumed by a plan, that two samples of a problem get different grades. It is typical of a model that
+# scores about half, and gets most problems nearly always right or nearly always wrong.
+DISAGREEMENT = 0.2
+
+Bounds = tuple[np.ndarray, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -51,13 +56,11 @@ def estimate_score(scores: np.ndarray) -> Estimate:
     return _estimate(spread, spread.interval(), (0.0, 1.0) if are_fractions(scores) else None)
 
 
-def estimate_effect(baseline: np.ndarray, treated: np.ndarray, *, comparisons: int = 1) -> Effect:
-    """Compare two [n] arrays of per-problem scores, as one of several `comparisons` that are corrected together."""
-    return pool_effects([PairedScores("", range(len(baseline)), baseline, treated)], comparisons=comparisons)
-
-
 def pool_effects(rows: Sequence[PairedScores], *, comparisons: int = 1) -> Effect:
-    """The mean of the rows' differences, in which a problem that several rows share is one piece of evidence."""
+    """The mean of the rows' differences, in which a problem that several rows share is one piece of evidence.
+
+    It is one of several `comparisons` that are corrected together.
+    """
     scores = np.concatenate([side for row in rows for side in (row.baseline, row.treated)])
     span = _span(scores)
     differences = [paired_differences(row.baseline, row.treated) for row in rows]
@@ -148,14 +151,6 @@ def _estimate(spread: Spread, bounds: Bounds, limits: tuple[float, float] | None
     return Estimate(mean, max(float(bounds[0]), lowest), min(float(bounds[1]), highest))
 
 
-ALPHA = 0.05
-# Both were chosen with `python -m benchmarks.analysis error-rates`.
-TIES_FLOOR = 1.1
-SKEW_SHARE = 0.75
-
-Bounds = tuple[np.ndarray, np.ndarray]
-
-
 @dataclass(frozen=True)
 class Spread:
     """A mean, and what is known of its error."""
@@ -217,11 +212,6 @@ def _most_equal(values: np.ndarray) -> np.ndarray:
     return (positions - run_starts).max(axis=-1) + 1
 
 
-NEGLIGIBLE = 1e-150  # Products of smaller probabilities are denormal numbers, which are slow.
-GRID_STEPS = 1 << 15
-GRID_STEPS_PER_PROBLEM = 16
-
-
 def sign_flip_p(differences: np.ndarray) -> float:
     """The exact two-sided p-value, over every way of swapping the two runs' scores within problems."""
     steps = _on_grid(differences[differences != 0])
@@ -263,12 +253,6 @@ def _fair_binomial(tosses: int) -> np.ndarray:
 def _without_tails(probabilities: np.ndarray) -> np.ndarray:
     cut = int(np.argmax(probabilities > NEGLIGIBLE))
     return probabilities[cut : len(probabilities) - cut]
-
-
-POWER = 0.8
-# The assumed chance that two samples of a problem get different grades. It is typical of a model that scores about
-# half, and gets most problems nearly always right or nearly always wrong.
-DISAGREEMENT = 0.2
 
 
 @dataclass(frozen=True)

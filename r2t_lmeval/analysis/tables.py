@@ -1,7 +1,5 @@
 """How numbers, tables and rotations are written: for the terminal, as LaTeX and as CSV. Text stays text in each."""
 
-import csv
-import io
 import json
 import re
 import textwrap
@@ -171,21 +169,6 @@ def paragraph(text: str, bullet: str = "") -> str:
         break_long_words=False,
         break_on_hyphens=False,
     )
-
-
-def to_csv(records: Sequence[dict[str, object]]) -> str:
-    output = io.StringIO()
-    writer = csv.writer(output, lineterminator="\n")
-    rows: list[Iterable[object]] = [records[0].keys(), *(record.values() for record in records)]
-    writer.writerows(map(_csv_cell, row) for row in rows)
-    return output.getvalue()
-
-
-def _csv_cell(value: object) -> object:
-    if not isinstance(value, str):
-        return value
-    text = one_line(value)
-    return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text  # A spreadsheet would run it.
 
 
 def _latex(text: str) -> str:

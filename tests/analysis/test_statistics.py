@@ -11,7 +11,6 @@ from benchmarks.simulated_scores import DIFFICULTIES, EFFECTS, simulate
 from r2t_lmeval.analysis.statistics import (
     PairedScores,
     detectable_effects,
-    estimate_effect,
     estimate_score,
     holm,
     holm_by_direction,
@@ -21,6 +20,10 @@ from r2t_lmeval.analysis.statistics import (
 
 seeded = settings(derandomize=True, max_examples=60, deadline=None, database=None)
 eighths = st.lists(st.tuples(st.integers(0, 8), st.integers(0, 8)), min_size=1, max_size=40)
+
+
+def estimate_effect(baseline, treated, **options):
+    return pool_effects([PairedScores("t", range(len(baseline)), baseline, treated)], **options)
 
 
 def single_samples(won, lost, tied):
