@@ -132,7 +132,7 @@ def _pooled_allowance(rows: Sequence[PairedScores], spreads: Sequence[Spread]) -
     errors: dict[str, float] = {}
     for row, spread in zip(rows, spreads, strict=True):
         errors[row.task] = errors.get(row.task, 0) + math.sqrt(spread.allowance)
-    return np.square(max(errors.values()) / len(rows))
+    return np.array(max(errors.values()) / len(rows)) ** 2
 
 
 def _degrees(rows: Sequence[PairedScores], spreads: Sequence[Spread]) -> float:
@@ -217,7 +217,7 @@ def sign_flip_p(differences: np.ndarray) -> float:
     steps = _on_grid(differences[differences != 0])
     probabilities = np.ones(1)  # Of each possible sum of the signed steps: two apart, and symmetric about zero.
     for size, count in zip(*np.unique(np.abs(steps[steps != 0]), return_counts=True), strict=True):
-        heads = _fair_binomial(count)
+        heads = _fair_binomial(int(count))
         spread = np.zeros(len(probabilities) + size * (len(heads) - 1))
         for position, probability in enumerate(heads):
             spread[position * size : position * size + len(probabilities)] += probability * probabilities
