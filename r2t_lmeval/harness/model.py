@@ -204,14 +204,6 @@ class CheckpointLM(HFLM):
     def load_processor(self) -> transformers.ProcessorMixin | None:
         return load_processor(self.model.name_or_path, self.model.config, **self._location)
 
-    def get_model_info(self) -> dict[str, object]:
-        return dict(self._checkpoint_info)
-
-    @cached_property
-    def _checkpoint_info(self) -> dict[str, object]:
-        """Asks the Hub, so once is enough."""
-        return super().get_model_info()
-
 
 class R2TLM(PrimedLM, CheckpointLM):
     """Takes every argument of `hf`, and those of docs/reference.md."""
@@ -235,4 +227,9 @@ class R2TLM(PrimedLM, CheckpointLM):
         return self.model.generation_config
 
     def get_model_info(self) -> dict[str, Any]:
-        return super().get_model_info() | self.run_info()
+        return self._checkpoint_info | self.run_info()
+
+    @cached_property
+    def _checkpoint_info(self) -> dict[str, object]:
+        """Asks the Hub, so once is enough."""
+        return super().get_model_info()

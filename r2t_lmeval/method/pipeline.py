@@ -17,6 +17,7 @@ from r2t_lmeval.method.primer import Method
 from r2t_lmeval.method.prompt import Chat, Prompt, RequestBuilder
 
 Completions = dict[Request, Completion]
+Samples = Mapping[Request, Sample]
 
 _locks: WeakKeyDictionary[object, threading.RLock] = WeakKeyDictionary()
 
@@ -122,21 +123,12 @@ class Pipeline:
     def _run(self, requests: Sequence[Request], activity: Activity, only_saved: bool) -> Completions:
         """Take each request to its end or its next pause, and generate only the tokens that the cache lacks."""
         samples = self.cache.find_samples(requests)
-        results: Completions = {}
-        unfinished: list[Request] = []
-        for request in requests:
-            completion = self._replay(request, samples.get(request))
-            if completion:
-                results[request] = completion
-            else:
-                unfinished.append(request)
-        if not only_saved:
-            samples |= self._generate(unfinished, samples, results, activity)
-        lacking = [each for each, done in results.items() if done.thinking_span and done.thinking_embedding is None]
+        saved = {request: done for request in requests if (done := self._replay(request, samples.get(request)))}
         if only_saved:
-            return {request: results[request] for request in results.keys() - set(lacking)}
-        self._pool_traces(lacking, samples, results)
-        return results
+            return {request: done for request, done in saved.items() if not _lacks_embedding(done)}
+        results = saved | self._generate([request for request in requests if request not in saved], samples, activity)
+        unpooled = {request: done for request, done in results.items() if _lacks_embedding(done)}
+        return results | self._pool_traces(unpooled, samples)
 
     def _replay(self, request: Request, sample: Sample | None) -> Completion | None:
         """The request's stop rules applied to tokens that it has already, if these reach its end."""
@@ -150,10 +142,8 @@ class Pipeline:
             return replace(completion, thinking_embedding=sample.thinking_embedding)
         return completion
 
-    def _generate(
-        self, requests: Sequence[Request], samples: Mapping[Request, Sample], results: Completions, activity: Activity
-    ) -> dict[Request, Sample]:
-        """Add their completions to `results`, and return their samples. Each is saved as soon as it is finished."""
+    def _generate(self, requests: Sequence[Request], samples: Samples, activity: Activity) -> Completions:
+        """Continue the requests from their `samples`, and save each as soon as it is finished."""
         alike: dict[object, list[Request]] = {}  # Those that are bound to give the same tokens are generated once.
         for request in requests:
             alike.setdefault((sample_key(request), request.rules, request.pool), []).append(request)
@@ -161,17 +151,15 @@ class Pipeline:
         for first, *others in alike.values():
             continued = replace(first, written=tuple(samples[first].tokens)) if first in samples else first
             groups[continued] = [first, *others]
-        new_samples: dict[Request, Sample] = {}
+        results: Completions = {}
 
         def deliver(continued: Request, completion: Completion) -> None:
             group = groups[continued]
             if (earlier := samples.get(group[0])) and earlier.thinking_embedding is not None:
                 completion = replace(completion, thinking_embedding=earlier.thinking_embedding)
-            sample = Sample(completion.tokens, completion.thinking_embedding)
-            self.cache.save_sample(group[0], sample)
+            self.cache.save_sample(group[0], Sample(completion.tokens, completion.thinking_embedding))
             activity.generated_tokens += len(completion.tokens) - len(continued.written)
             results.update(dict.fromkeys(group, completion))
-            new_samples.update(dict.fromkeys(group, sample))
 
         if groups:
             with self._lock, self._progress(self._title, len(groups), deliver) as progress:
@@ -179,21 +167,23 @@ class Pipeline:
                     self.engine.complete(list(groups), progress, activity)
                 finally:
                     self.cache.store.flush()
-        return new_samples
+        return results
 
-    def _pool_traces(self, requests: list[Request], samples: Mapping[Request, Sample], results: Completions) -> None:
+    def _pool_traces(self, completions: Completions, samples: Samples) -> Completions:
         """e_th (Eq. 2) in a second pass, for traces that were not pooled as they were written."""
         spans = []
-        for request in requests:
-            completion, offset = results[request], len(request.context)
-            span = completion.thinking_span
+        for request, completion in completions.items():
+            span, offset = completion.thinking_span, len(request.context)
             assert span is not None
             context = request.context.followed_by(completion.tokens[: span.stop])
             spans.append((context, range(offset + span.start, offset + span.stop)))
-        for request, embedding in zip(requests, self._pool(spans), strict=True):
-            results[request] = replace(results[request], thinking_embedding=embedding)
-            self.cache.save_sample(request, Sample(samples[request].tokens, embedding))
+        pooled = {}
+        for (request, completion), embedding in zip(completions.items(), self._pool(spans), strict=True):
+            pooled[request] = replace(completion, thinking_embedding=embedding)
+            saved = samples[request].tokens if request in samples else []  # A lower budget may have cut these.
+            self.cache.save_sample(request, Sample(max(saved, completion.tokens, key=len), embedding))
         self.cache.store.flush()
+        return pooled
 
     def _pool(self, spans: Sequence[tuple[Context, range]]) -> list[np.ndarray]:
         if not spans:
@@ -205,6 +195,10 @@ class Pipeline:
         self, title: str, requests: int = 0, deliver: Callable[[Request, Completion], None] = lambda *_: None
     ) -> Progress:
         return Progress(title, requests, deliver, hidden=self.quiet, observer=self.observer)
+
+
+def _lacks_embedding(completion: Completion) -> bool:
+    return completion.thinking_span is not None and completion.thinking_embedding is None
 
 
 class Progress(Listener):

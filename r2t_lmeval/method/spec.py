@@ -121,17 +121,19 @@ class MethodSpec(BaseModel):
         return is_built_in or self.drop_outliers > 0
 
     def treatment(self) -> dict[str, Any]:
-        """The treatment's fields that are in force, as JSON values. The baseline has none."""
-        in_force = {
+        """The treatment's fields that are in force, as JSON values. The baseline has none.
+
+        A field that is not listed here is in force unless it has its default.
+        """
+        in_force = dict.fromkeys(self.model_dump(exclude_defaults=True), True) | {
             **dict.fromkeys(ROTATION_FIELDS, self.rotation is not None),
             "primer": self.has_block and self.think_text is None,
             "layout": self.has_block,
             "scale": self.has_vectors,
-            "waits": self.waits > 0,
             "wait_text": self.waits > 0,
         }
         values = self.model_dump(mode="json", include=set(self.treatment_fields()), exclude_none=True)
-        return {name: value for name, value in values.items() if in_force.get(name, True)}
+        return {name: value for name, value in values.items() if in_force.get(name)}
 
     def record(self) -> dict[str, Any]:
         """Every field as a JSON value, with None for those that are not in force."""

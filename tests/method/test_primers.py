@@ -28,6 +28,14 @@ def test_scale_multiplies_the_vector_and_is_recorded(checkpoint):
     assert tiny.load(path).get_model_info()["r2t"]["scale"] is None
 
 
+def test_a_new_argument_is_no_treatment_until_it_is_given():
+    class Extended(MethodSpec):
+        shift: float = 0.0
+
+    assert (Extended().treatment(), Extended().record()["shift"]) == ({}, None)
+    assert Extended(shift=1).treatment() == {"shift": 1}
+
+
 def test_scale_is_named_only_where_it_is_declared_and_where_it_is_applied():
     """So recipes, the cache key, the record and compare all get it from the spec."""
     package = tiny.ROOT / "r2t_lmeval"
