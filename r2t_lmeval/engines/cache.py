@@ -154,7 +154,6 @@ class Cache:
         self.store = store
         self._model = model
         self._tokenizer = tokenizer
-        self._legacy_search = legacy.SampleSearch()
 
     @cached_property
     def model_keys(self) -> list[str]:
@@ -198,6 +197,10 @@ class Cache:
         if self.model_keys:
             embedding = None if sample.thinking_embedding is None else sample.thinking_embedding.tolist()
             self.save(("sample", sample_key(request)), {"tokens": sample.tokens, "thinking_embedding": embedding})
+
+    @cached_property
+    def _legacy_search(self) -> legacy.SampleSearch:
+        return legacy.SampleSearch()
 
     def _find_legacy_samples(self, requests: Sequence[Request]) -> dict[Request, Sample]:
         stored = self.store.legacy_keys() if requests else set()

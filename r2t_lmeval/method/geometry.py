@@ -71,10 +71,10 @@ def _rows_left(rotation: Rotation, tested: list[int]) -> tuple[int, ...]:
     leave_out = LeaveOut(rotation, "benchmark" if len(rotation.benchmarks) > 1 else "problem")
     questions = []
     if provenance := rotation.provenance:
-        questions = [Question.stored_as(provenance.origins[row]) for row in tested]
+        questions = [Question(provenance.origins[row]) for row in tested]
         benchmark = questions[0].benchmark
         wordings = [each for source in provenance.sources if source.benchmark == benchmark for each in source.wordings]
-        leave_out.recognise(questions + [Question.stored_as(Origin(benchmark, "", wording)) for wording in wordings])
+        leave_out.recognise(questions + [Question(Origin(benchmark, "", wording)) for wording in wordings])
     return leave_out.rows_left(questions, rotation.inputs[tested])
 
 

@@ -35,8 +35,7 @@ class Question:
     """
 
     origin: Origin  # What a fit stores of it.
-    text_digest: str
-    digests: frozenset[str]  # All that a row of this problem may have been stored under.
+    text: str = ""  # Empty where only its origin is known.
 
     @classmethod
     def of(cls, benchmark: str, problem: str | Mapping[str, Any]) -> Self:
@@ -46,12 +45,16 @@ class Question:
         plain = PUNCTUATION.sub("", unicodedata.normalize("NFKC", text).casefold())
         lists_options = not stated.startswith(text)  # Their order must then not count.
         origin = Origin(benchmark, _text_digest(stated if lists_options else text), digest(plain or text)[:16])
-        others = map(_text_digest, [text, *legacy.spellings(text)])
-        return cls(origin, _text_digest(text), frozenset([origin.problem, origin.wording, *others]))
+        return cls(origin, text)
 
-    @classmethod
-    def stored_as(cls, origin: Origin) -> Self:
-        return cls(origin, origin.problem, frozenset([origin.problem, origin.wording]) - {""})
+    @property
+    def text_digest(self) -> str:
+        return _text_digest(self.text)
+
+    def digests(self, *, format_1: bool) -> set[str]:
+        """All that a row of this problem may have been stored under."""
+        texts = [self.text, *legacy.spellings(self.text)] if format_1 else [self.text]
+        return {self.origin.problem, self.origin.wording, *map(_text_digest, filter(None, texts))} - {""}
 
     @property
     def benchmark(self) -> str:
@@ -103,7 +106,8 @@ class LeaveOut:
 
     def rows_of(self, questions: Iterable[Question]) -> set[int]:
         """The rows that were fitted on these problems, by their text."""
-        digests = {known_as for question in questions for known_as in question.digests}
+        format_1 = "" in self._rows_by_digest  # Its rows have no wording.
+        digests = {known_as for question in questions for known_as in question.digests(format_1=format_1)}
         return {row for known_as in digests for row in self._rows_by_digest.get(known_as, ())}
 
 
@@ -114,9 +118,9 @@ def match_rows(rotation: Rotation, problems: Sequence[str | Mapping[str, Any]]) 
     """
     if rotation.provenance is None:
         raise R2TError("This rotation was made from arrays, so its rows are in their order and name no problems.")
-    questions = [Question.of("", each) for each in problems]
-    indices = {known_as: index for index, each in reversed(list(enumerate(questions))) for known_as in each.digests}
-    indices |= {each.origin.problem: index for index, each in reversed(list(enumerate(questions)))}
+    questions = list(enumerate(Question.of("", each) for each in problems))[::-1]  # So that the first copy wins.
+    indices = {known_as: index for index, each in questions for known_as in each.digests(format_1=True)}
+    indices |= {each.origin.problem: index for index, each in questions}
     return [indices.get(origin.problem, indices.get(origin.wording)) for origin in rotation.provenance.origins]
 
 
