@@ -6,6 +6,7 @@ import math
 import mmap
 import sys
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import chain, count
 
@@ -22,6 +23,7 @@ CHUNK = 1 << 21  # Weights that a thread converts at a time: few enough to stay 
 CALLS_BEFORE_PACKING = 64
 MANY_REQUESTS = 8
 MEMORY_RESERVE = 1 << 30
+PACKING_THREADS = 8  # Each holds a layer in float32, within that reserve.
 MADV_PAGEOUT = 21
 WORTH_PAGING_OUT = 4 << 20
 
@@ -133,9 +135,11 @@ def pack_for(model: PreTrainedModel, requests: Sequence[Request]) -> None:
     """Pack at once for a job that is all but sure to gain by it. In any other, each layer waits until it would have."""
     long = [request for request in requests if request.rules.budget - len(request.written) >= CALLS_BEFORE_PACKING]
     if len(long) >= MANY_REQUESTS or any(request.rules.thinking for request in long):
-        for module in model.modules():
-            if isinstance(module, PackingLinear):
-                module.pack()
+        layers = [module for module in model.modules() if isinstance(module, PackingLinear)]
+        # FBGEMM packs a layer on one thread, where oneDNN uses them all.
+        uses_fbgemm = any(isinstance(layer, Float32Linear) for layer in layers)
+        with ThreadPoolExecutor(min(torch.get_num_threads(), PACKING_THREADS) if uses_fbgemm else 1) as pool:
+            list(pool.map(PackingLinear.pack, layers))
 
 
 def _page_out(tensor: torch.Tensor) -> None:
