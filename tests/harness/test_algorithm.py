@@ -160,8 +160,8 @@ def test_gemma_primed_logits_equal_inputs_embeds_with_and_without_images(checkpo
     )
     assert all("<|think|>" in model.tokenizer.decode(request.context.prompt) for request in model.compose(requests))
     for request, logits in zip(model.compose(requests), expected, strict=True):
-        read = PromptReader(model.model, reuses=True).prefill([request.context])
-        torch.testing.assert_close(read.logits[0], logits, atol=1e-3, rtol=0)
+        read, _ = PromptReader(model.model, reuses=True).prefill([request.context])
+        torch.testing.assert_close(read[0], logits, atol=1e-3, rtol=0)
 
 
 def test_smolvlm_primed_logits_equal_inputs_embeds(smolvlm):

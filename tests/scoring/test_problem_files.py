@@ -133,7 +133,7 @@ def test_files_saved_differently_give_the_clean_result(read, name):
         ('{"problem": "a", "answer": 1, "answer": 2}', "line 1: a key is given twice"),
         (r'{"problem": "a", "answer": "\frac{1}{2}"}', "line 1: 'answer' has a control character"),
         (r'{"problem": "\ud800", "answer": 1}', "line 1: 'problem' holds"),
-        ('{"problem": ' + "[" * 100_000, "line 1: .*recursion"),
+        ('{"problem": ' + "[" * 100_000, "line 1: .*Write one flat object"),
     ],
     ids=lambda value: repr(value)[:40],
 )
