@@ -265,7 +265,7 @@ def _pipeline(model: PreTrainedModel, tokenizer: TokenizerLike) -> Iterator[Pipe
             if isinstance(tokenizer, ProcessorMixin):
                 chat = Chat(vars(tokenizer)["tokenizer"], processor=lambda: tokenizer)
             else:
-                chat = Chat(tokenizer, processor=cache(partial(load_processor, model.name_or_path, model.config)))
+                chat = Chat(tokenizer, processor=cache(partial(load_processor, str(model.name_or_path), model.config)))
             pipeline = Pipeline(AutoEngine(model, chat.tokenizer, EngineOptions()), chat, context_length)
             pipeline.quiet = True
             kept = vars(model)[KEPT] = _Kept(tokenizer, pipeline)
