@@ -2,8 +2,9 @@
 
     python -m benchmarks.grading FOLDER
 
-FOLDER holds JSON Lines files with `response` and `answer`, and optionally `options` and a verdict (`correct`,
+FOLDER holds JSON Lines files with `response` and `answer`, and optionally `options`, a `task` and a verdict (`correct`,
 `publisher_correct` or `official_correct`, which a `model_labelled_override` corrects).
+As in a run, a response loses its trace, and then goes to its task's grader.
 The time includes the child process that does the algebra, but not its start.
 """
 
@@ -11,12 +12,15 @@ import argparse
 import json
 import time
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import psutil
 
+from r2t_lmeval.harness.answers import final_answer
 from r2t_lmeval.scoring.benchmarks import get_benchmark
+from r2t_lmeval.scoring.grading import Grader
 
 LOOP_CHARACTERS = 1_000_000
 LOOPS = [
@@ -41,13 +45,22 @@ def cpu_seconds() -> float:
     return time.process_time() + sum(times.user + times.system for times in children)
 
 
-def timed(rows: list[Row], benchmark: str = "mathvision") -> tuple[list[bool], float]:
-    """Return the verdicts and the time. MATH-Vision's grader is also that of the user's own problems."""
-    grade = get_benchmark(benchmark).grade
-    assert grade
+@cache
+def grader_of(task: str) -> Grader:
+    grader = Grader() if task == "r2t_custom" else get_benchmark(task.removeprefix("r2t_")).grade
+    assert grader
+    return grader
+
+
+def verdict_on(row: Row) -> bool:
+    problem = {"answer": str(row["answer"]), "options": row.get("options", [])}
+    return grader_of(row.get("task", "r2t_custom"))(problem, final_answer(row["response"]))
+
+
+def timed(rows: list[Row]) -> tuple[list[bool], float]:
+    """Return the verdicts and the time."""
     started = cpu_seconds()
-    problems = [{"answer": str(row["answer"]), "options": row.get("options", [])} for row in rows]
-    verdicts = [grade(problem, row["response"]) for problem, row in zip(problems, rows, strict=True)]
+    verdicts = [verdict_on(row) for row in rows]
     return verdicts, cpu_seconds() - started
 
 
@@ -77,7 +90,7 @@ def main() -> None:
         answers, seconds = answers + len(rows), seconds + spent
     print(f"All: {answers} answers, {answers / seconds:,.0f} per second")
     looping = [{"answer": "70", "response": loop * (LOOP_CHARACTERS // len(loop))} for loop in LOOPS]
-    slowest = max(timed([row], benchmark)[1] for row in looping for benchmark in ("mathvision", "aime25"))
+    slowest = max(timed([row | {"task": task}])[1] for row in looping for task in ("r2t_custom", "r2t_aime25"))
     print(f"Slowest response that loops for {LOOP_CHARACTERS:,} characters: {slowest:.2f} s")
 
 
