@@ -31,6 +31,7 @@ OPTIONS_COLUMNS = ("choices", "options")
 LETTER_PREFIXES = ("", "option", "choice", "answer", "op")
 
 _DECIMAL_POINT = re.compile(r"-?\d*\.(?:\d\d?|\d{4,})")  # That of 1.234 may group thousands.
+_INTEGER_AS_FLOAT = re.compile(r"-?\d+\.0")
 _PICTURE_COLUMN = re.compile("image|img|picture|figure|diagram")
 _PICTURE_FILE = re.compile(r"(?i)\.(?:png|jpe?g|gif|webp|svg)\b")
 
@@ -86,6 +87,8 @@ def read_problems(problems: str | Path, settings: CustomSettings) -> ProblemSet:
     of_solutions = column_name(settings.answer_column) == "solution"
     of_solutions = of_solutions or 2 * sum(map(golds.reads_as_solution, cells)) > len(rows)
     has_decimal_points = any(map(_DECIMAL_POINT.fullmatch, cells))
+    # As pandas saves integers. Taken for rounded, 27.0 would accept 27.04.
+    are_integers = len(cells) > sources.FEW_ROWS and all(map(_INTEGER_AS_FLOAT.fullmatch, cells))
     entries, faults = [], []
     for number, row in enumerate(rows, start=1):
         try:
@@ -93,6 +96,8 @@ def read_problems(problems: str | Path, settings: CustomSettings) -> ProblemSet:
         except UnusableRowError as fault:
             faults.append(str(fault))
             continue
+        if are_integers:
+            problem["answer"] = problem["answer"].removesuffix(".0")
         if "written_key" not in problem:
             golds.check_comma(row, problem["answer"], has_decimal_points=has_decimal_points)
         entries.append(Entry(row.place, problem, problem.get("options", ())))

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from fractions import Fraction
 from functools import lru_cache
-from itertools import zip_longest
+from itertools import product, zip_longest
 from statistics import fmean
 
 from r2t_lmeval.scoring import symbolic
@@ -30,6 +30,7 @@ _RANGE = re.compile(r"(\d+(?:\.\d+)?)(?: ?-+ ?| to )(\d+(?:\.\d+)?)")
 # Letters that are a word, whose case is free, and not a product of variables such as mgh.
 _WORD = re.compile(r"(?i)\b(?=[a-z]*[aeiouy])[a-z]{3,}\b|^no$|[^\W\dA-Za-z_]{2}")
 _TRUTH_VALUES = {"yes": "true", "no": "false"}
+_EXPLAINED_REPLY = re.compile(r"(?i)(yes|no),? (?:such|it|there|they|the|this)\b(?!.*\b(?:yes|if|unless|but)\b)")
 _FORMULA = re.compile(r"[\\^_=+*/<>]|\b[a-zA-Z] ?-|- ?[a-zA-Z]\b|[a-z][A-Z][a-z]?\b")
 _OPTION_LABEL = re.compile(r"\(?([a-eA-E])\)")
 _GENERALITY = re.compile(
@@ -45,11 +46,12 @@ _SET = re.compile(r"(?:[a-zA-Z] ?(?:=|\\in) ?)?\\\{((?:(?!\\[{}]).)*)\\\}")
 _SET_BUILDER = re.compile(r"\\\{ ?[a-zA-Z] ?(?:\\in ?\\mathbb ?\{R\} ?)?(?:\||:|\\mid) ?(.*)\\\}")
 _NUMERAL_INDEX = re.compile(r"\d_\{?(\w+)")
 _INEQUALITY = re.compile(r"[<>]|\\(?:le|ge|lt|gt|ne|neq)(?![a-zA-Z])")
-_EITHER_SIGN = re.compile(r"\\pm(?![a-zA-Z]) ?")
+_EITHER_SIGN = re.compile(r"(?<![_^])\\pm(?![a-zA-Z}]) ?")  # Not the index of E_±.
 _EQUALS = re.compile(r"(?<!!)=")
-_ASSIGNMENT = re.compile(r"\\?[a-zA-Z]+(?:_[\w{}]+)? ?=")
+_ASSIGNMENT = re.compile(r"\\?[a-zA-Z]+(?:_[\w{}\\ ]+)? ?=")
 _EQUAL_NAMES = re.compile(r"(?:[a-zA-Z](?:_\{\w+\})? ?= ?){2}")  # As in a = b = 1.
 _IMPLICIT_EQUATION = re.compile(r"[^=()]*[a-zA-Z][^=()]*[-+][^=]*= ?-?\d+")  # Such as the line 2x + y = 0.
+_CONDITION = re.compile(r"\D*\d.*[ {](?:if|when|at|for|where)[ }].*=")  # "2 when x = 5" does not say 5.
 _APPROXIMATELY = re.compile(r"\(? ?(?:\\approx|\\sim(?:eq)?(?![a-z])|\b(?:approximately|about|roughly)\b(?![ )}]*$))")
 
 
@@ -59,6 +61,8 @@ def same_answer(gold: str, given: str, tolerance: float | None = None) -> bool:
         return gold == given
     if same_text(gold, given):
         return True
+    if _spelling(gold) in _TRUTH_VALUES.values() and (reply := _EXPLAINED_REPLY.match(plain_text(given))):
+        return same_text(gold, reply[1])
     golds, givens = members(gold), members(given)
     if len(golds) != len(givens):
         if re.fullmatch("[A-J]{2,}", letters := plain_text("".join(golds))):  # Options, as ABD or as A, B, D.
@@ -66,12 +70,16 @@ def same_answer(gold: str, given: str, tolerance: float | None = None) -> bool:
         golds, givens = _ungrouped(golds, given), _ungrouped(givens, gold)
     if len(golds) == len(givens):
         return _same_members(golds, givens, tolerance)
-    if len(golds) == 1 and re.search(r"\bor\b", given) and all(_same_item(gold, each, tolerance) for each in givens):
+    is_choice = min(len(golds), len(givens)) == 1 and re.search(r"(?i)\bor\b", given if len(golds) == 1 else gold)
+    if is_choice and all(_same_item(*pair, tolerance) for pair in product(golds, givens)):
         return True  # Spellings of one value, as in "1/2 or 0.5".
     # The list 1, 2 may be the point (1, 2), but the set of the two is not.
     (point, *others), listed = sorted([golds, givens], key=len)
     is_point = not others and point.endswith((")", "]")) and _last_side(point).count(",") + 1 == len(listed)
-    return is_point and "\\{" not in gold + given and symbolic.equal(plain_text(gold), plain_text(given))
+    if not is_point or re.search(r"\\\{|\\pm", gold + given):
+        return False
+    sides = _last_side(point), f"({', '.join(map(_last_side, listed))})"
+    return _same_item(*sides, tolerance) if listed is givens else _same_item(*sides[::-1], tolerance)
 
 
 def same_text(gold: str, given: str) -> bool:
@@ -132,12 +140,11 @@ def members(answer: str) -> list[str]:
 
 def _signed(item: str) -> list[str]:
     """Return the two values of 1 ± 2."""
-    if "\\pm" not in item:
-        item = item.replace("\\mp", "\\pm")
-    if not 0 < len(_EITHER_SIGN.findall(item)) <= MOST_SIGNS:
+    text = item if "\\pm" in item else item.replace("\\mp", "\\pm")
+    if not 0 < len(_EITHER_SIGN.findall(text)) <= MOST_SIGNS:
         return [item]
-    item = re.sub(r"(?<=\d) ?(?=\\pm ?\d)", "+", item)  # Or 1-2 would be a range.
-    choices = (_EITHER_SIGN.sub(sign, item, count=1).replace("\\mp", other) for sign, other in ("+-", "-+"))
+    text = re.sub(r"(?<=\d) ?(?=\\pm ?\d)", "+", text)  # Or 1-2 would be a range.
+    choices = (_EITHER_SIGN.sub(sign, text, count=1).replace("\\mp", other) for sign, other in ("+-", "-+"))
     return [value for choice in choices for value in _signed(choice)]
 
 
@@ -173,6 +180,8 @@ def _same_item(gold: str, given: str, tolerance: float | None) -> bool:
         return _same_members(_EQUALS.split(gold), _EQUALS.split(given), tolerance)
     name = _ASSIGNMENT.match(gold)
     names_one_number = name and compact(given).startswith(compact(name[0])) and is_number(_last_side(gold))
+    if bool(_CONDITION.match(gold)) != bool(_CONDITION.match(given)):
+        return False
     if not _EQUALS.search(gold):
         given = _last_side(given)
     elif not _EQUALS.search(given) and _IMPLICIT_EQUATION.fullmatch(gold):

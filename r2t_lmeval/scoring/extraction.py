@@ -16,7 +16,9 @@ READ_CHARACTERS = 1_000_000  # Several times what a budget of 32,768 tokens yiel
 MOST_STATEMENTS = 20
 LONGEST_LINK = 100  # Of the text between two boxes of one answer.
 
-CORRECTION = re.compile(r"(?i)\b(?:no[,.!]|(?:actually|or rather|my mistake|an error|that is wrong)\b)|^\W*is wrong")
+CORRECTION = re.compile(
+    r"(?i)\b(?:no[,.!]|(?:actually|or rather|my mistake|made an error|that is wrong)\b)|^\W*is wrong"
+)
 ROUNDING = re.compile(r"(?i)\\approx|≈|\b(?:approximately|about|roughly)\b")
 SENTENCE_END = re.compile(r"(?<![A-Z][a-z])\.\**\s+(?=[A-Z(*])|\N{IDEOGRAPHIC FULL STOP}")  # Not that of "St. Louis".
 
@@ -43,7 +45,7 @@ _ANSWER_PHRASE = re.compile(
     r"|\bfinal answer[*_ ]*+(?=\n|\d|(?-i:[A-Z]\b))"
     r"|\bI(?: would| will|'d|'ll)? (?:choose|pick|select|go with)(?= (?:option )?[*(]*+(?-i:[A-Z])\b)"
     r"|答案(?:应该|应)?(?:[是为选][:\uff1a]?|[:\uff1a])|故选[:\uff1a]?|选(?= ?(?-i:[A-Z]))"
-    r"|^####(?= *+-?[\d,.]++ *+$))(?:[*_]++(?=\s))?\s*+",
+    r"|^(?:####|(?-i:A:)(?=[^\n]*+\s*+\Z))(?= *+-?[\d,.]++ *+$))(?:[*_]++(?=\s))?\s*+",
     re.IGNORECASE | re.MULTILINE,
 )
 _SUPPOSITION = re.compile(r"(?i)\b(?:(?:if|whether|suppose|assume|assuming|unless)\b[\w ]{0,20}|(?:wrong|incorrect) )$")
@@ -79,6 +81,7 @@ _CIRCUMSTANCE = re.compile(r"(?i)\b(?:in|within|after|over|during|for|per|among|
 _MENTION = re.compile(r"\b(?:(?i:the|rather than|instead of|step|case)|[A-Z][a-z]+ing|After|With|In|For)$")
 _HEDGE = re.compile(r"\b(?:otherwise|or else|maybe|perhaps|possibly)\b")
 _PLAIN_NUMBER = re.compile(r"\d+(?:[.,]\d+)*")
+_ORDINAL = re.compile(r"\d(?:st|nd|rd|th)$")
 _EDGE = " \t\r*#,`"
 
 
@@ -255,7 +258,7 @@ def _value(text: str, start: int, end: int, numeric: bool) -> str:
         return f"{qualifier[0]} {value}"
     following = _NEXT_WORD.match(text, end)
     word = following[1] if following and not text[start:end].rstrip().endswith((",", "(")) else ""
-    is_unit = unit_symbol(word) and word != "in" and not changes_a_number(word)
+    is_unit = unit_symbol(word) and word != "in" and not changes_a_number(word) and not _ORDINAL.search(value)
     if is_unit or _SCALE.fullmatch(word):
         return f"{value} \\text{{{word}}}"
     return re.sub(r"^([\d.,]+) ([a-zA-Z])(?:\^\{?\d\}?)?$", r"\1", value)  # In a sentence, 12 m is twelve metres.

@@ -257,7 +257,9 @@ def _last_sentence(response: str) -> str:
 
 
 def _value_in(gold: str, sentence: str, question: str, *, stated: bool) -> str:
-    if _is_words(gold) or not _SENTENCE.search(sentence):
+    if _is_words(gold):
+        return _words_in(gold, sentence)
+    if not _SENTENCE.search(sentence):
         return sentence.strip()
     numeric = is_number(gold)
     opening = extraction.opening_value(sentence, numeric=numeric) if stated else ""

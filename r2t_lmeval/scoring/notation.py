@@ -62,12 +62,14 @@ _REWRITES = [
         (r"\\frac ?(?:\{(\d+)\}|(\d)) ?(?:\{(\d+)\}|(\d))", r"\\frac{\1\2}{\3\4}"),
         (r"\\?%|\bper ?cent\b", "%"),
         (r"\^ ?(?:\\circ|\{ ?\\circ ?\})|\\degree|\bdegrees?\b", "°"),
+        (r"(\\(?:sin|cos|tan|cot|sec|csc)(?:\^\{?\d\}?)?) ?(\()?([\d.]+)°(?(2)\))", r"\1(\\frac{\3\\pi}{180})"),
         (r"(?<=\d)(?:\^\{?)?(?:\\[a-z]+\{[ -]?(?:st|nd|rd|th)\}|-?(?:st|nd|rd|th)\b)(?:\}$)?$", ""),  # 14th.
         (r"(?<![\w^.])(\d+) (\d+)/(\d+)", r"\1\\frac{\2}{\3}"),  # A mixed number, not a product or a sum.
         (r"\\langle", "("),
         (r"\\rangle", ")"),
         (r"^<([^<>]*,[^<>]*)>$", r"(\1)"),
         (r"^([(\[][^()\[\]]*,[^()\[\]]*[)\]])\^\{?(?:T|\\top)\}?$", r"\1"),  # A column, written on one line.
+        (r"\\(?:operatorname|text|mathrm)\{(gcd|lcm)\}|(?<!\\)\b(gcd|lcm)(?=\()", r"\\\1\2"),
         (r"\\varnothing|∅", r"\\emptyset"),
         (r"\\var(?=epsilon|phi|theta|rho)", r"\\"),
         (r"_([a-zA-Z\d])(?![a-zA-Z\d])", r"_{\1}"),
@@ -94,7 +96,7 @@ _MOST_NESTED_FONTS = 3
 _GROUPED_DIGITS = re.compile(r"[-+]?[1-9]\d{0,2}(?:[, ]\d{3})+(?:\.\d+)?")
 _DECIMAL = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?", re.ASCII)
 _FRACTION = re.compile(r"(-?)(?:\\frac\{(-?\d+)\}\{(0*[1-9]\d*)\}|(\d+)/(0*[1-9]\d*))", re.ASCII)
-_JOINING_WORD = r"(?:\\(?:text|textrm|mathrm|mbox) ?\{ ?,? ?(?:and|or) ?\}|(?<= )(?:and|or)(?= ))"
+_JOINING_WORD = r"(?:\\(?:text|textrm|mathrm|mbox) ?\{ ?,? ?(?:and|or|OR) ?\}|(?<= )(?:and|or|OR)(?= ))"
 _LIST_TOKEN = re.compile(
     rf"(?P<separator>(?:[,;] ?)?{_JOINING_WORD}|[,;])|(?P<opening>[(\[{{])|(?P<closing>[)\]}}])"
     r"|(?<![\d.])(?<!\d,)[1-9]\d{0,2}(?:,\d{3})+(?!,?\d)"  # The commas of 1,000,000 separate nothing.

@@ -23,11 +23,21 @@ MOST_BITS = 3000  # Of a number that is sent back as text.
 SYMBOL = r"(?:\\[a-zA-Z]++|[a-zA-Z])(?:_\{\w+\})?"
 DIFFERENTIAL = r"\{ ?(?:d|\\partial)(?:\^\{?\d\}?)? ?" + SYMBOL + r"(?:\^\{?\d\}?)?\}"
 BAR = r" ?(?:\||\\r?vert|\\mid) ?_"
+PRIMES = r"'+(?:_\{\w+\})?(?:\(-?\w+\))?"  # With an argument, or f'(0) would be a product, and zero.
 # What must be a variable of its own. The parser drops primes and what follows an evaluation bar, takes dy/dx for 0,
-# both gammas for Euler's constant, and the current I for the imaginary unit. Other commands are skipped.
+# both gammas for Euler's constant, the current I for the imaginary unit, gcd(m, n) for 1, the fractional part {x}
+# for x, and a cross product for one that commutes. Other commands are skipped.
 MISREAD = re.compile(
-    rf"((?:\\frac{DIFFERENTIAL * 2}|{SYMBOL}(?:'+(?:_\{{\w+\}})?|(?={BAR})))(?:{BAR}\{{[^{{}}]*\}})?"
-    r"|\\[gG]amma(?:_\{\w+\})?(?![_(])|I(?!_))|\\[a-zA-Z]+"
+    rf"((?:\\frac{DIFFERENTIAL * 2}|{SYMBOL}(?:{PRIMES}|(?={BAR})))(?:{BAR}\{{[^{{}}]*\}})?"
+    r"|\\[gG]amma(?:_\{\w+\})?(?![_(])|I(?!_)|\\(?:gcd|lcm) ?\((?=[^()]*[a-zA-Z])(?:[^()]|\([^()]*\))*\)"
+    rf"|\\\{{{SYMBOL}\\\}}|(?:\\(?:vec|hat) ?\{{{SYMBOL}\}}|\\nabla) ?\\times)|\\[a-zA-Z]+"
+)
+# The parser would drop the power in (1+r)^T as a transpose.
+POWER_T = re.compile(r"(?<!matrix\})\^ ?(?:T|\{ ?T ?\})")
+# It adds neighbouring numbers as if they were a mixed one, so that 2(3) is 5. A sum, such as 3+0, it multiplies.
+NUMERIC_FACTOR = re.compile(
+    r"(?<=[\d)]) ?\( ?(?:[\d./]+|\\frac\{\d+\}\{\d+\}) ?\)"
+    r"|\\[dt]?binom ?(?:\{\d+\}|\d) ?(?:\{\d+\}|\d)|\{\d+ ?\\choose ?\d+\}"
 )
 
 type Parsed = sympy.Basic | sympy.MatrixBase
@@ -47,9 +57,11 @@ def parse(text: str) -> Parsed:
     # Only now, so that it binds `read_numeral`.
     from latex2sympy2_extended.latex2sympy2 import ConversionConfig, NormalizationConfig, latex2sympy
 
-    text = MISREAD.sub(as_variable, text)
+    text = NUMERIC_FACTOR.sub(r"(\g<0>+0)", POWER_T.sub("^{(T)}", MISREAD.sub(as_variable, text)))
     if re.search(rf"[)}}\]]'|{BAR}", text):
         raise ValueError("A prime or an evaluation bar would be dropped.")
+    if re.search(r"\\(?:sum|prod) ?_\{(\w) ?=.*_\{\1", text):
+        raise ValueError("A term with an index would be taken for a constant.")
     # Its own removal of units would turn the product 2m into 2.
     normalization = NormalizationConfig(
         basic_latex=True, units=False, malformed_operators=True, nits=False, boxed="none", equations=False
@@ -60,6 +72,8 @@ def parse(text: str) -> Parsed:
         normalization_config=normalization,
         conversion_config=ConversionConfig(lowercase_symbols=False),
     )
+    if parsed.has(sympy.Derivative):
+        raise ValueError("An unknown function would be taken for a constant.")
     return with_imaginary_unit(parsed)
 
 
@@ -87,6 +101,9 @@ def equal(gold: str, given: str) -> bool:
         expected, found = (side.rhs if isinstance(side, sympy.Eq) else side for side in (expected, found))
     if isinstance(expected, Relational) and isinstance(found, Relational) and is_multiple(expected, found):
         return True
+    if isinstance(expected, sympy.Eq) and isinstance(found, sympy.Eq) and not expected.free_symbols:
+        # Having nothing to solve for, math-verify would find f(2) = 3 and f(3) = 3 equal.
+        return all(map(equal, gold.split("="), given.split("="), strict=True))
     if is_matrix(expected) or is_matrix(found):
         expected, found = coordinates(expected), coordinates(found)
     elif is_inequality(expected) or is_inequality(found):
@@ -161,6 +178,8 @@ def differ_in_value(expected: sympy.Expr, found: sympy.Expr) -> bool:
 
 def differ_in_scale(expected: Parsed, found: Parsed) -> bool:
     """Tell apart numbers such as 2^-99 and 2^-100, whose difference math-verify takes for zero."""
+    if all(isinstance(side, sympy.Tuple | sympy.Interval) for side in (expected, found)):
+        return any(map(differ_in_scale, expected.args, found.args, strict=False))
     sizes = [value.rhs if isinstance(value, sympy.Eq) else value for value in (expected, found)]
     if not all(isinstance(size, sympy.Expr) and size.is_number for size in sizes):
         return False

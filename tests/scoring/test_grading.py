@@ -6,9 +6,11 @@ from decimal import ROUND_HALF_UP, Context
 from fractions import Fraction
 
 import pytest
+import tiny
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from benchmarks.grading import verdict_on
 from r2t_lmeval.errors import R2TError
 from r2t_lmeval.scoring import symbolic
 from r2t_lmeval.scoring.benchmarks import get_benchmark
@@ -393,3 +395,8 @@ def test_a_rounded_gold_accepts_what_the_decimal_module_rounds_to_it(number, pow
     gold = f"{rounded(value):.3e}"
     assert accepts(gold, str(value))
     assert accepts(gold, str(nearby)) is (rounded(nearby) == rounded(value))
+
+
+def test_the_benchmark_grades_each_known_case_as_its_task_would():
+    rows = read_rows(tiny.FIXTURES / "misgraded.jsonl")
+    assert [verdict_on(row) for row in rows] == [row["correct"] for row in rows]

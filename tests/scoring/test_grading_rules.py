@@ -142,6 +142,33 @@ x=1, y=2 ~ (x, y) = (1, 2) ~ (y, x) = (2, 1) ! (x, y) = (2, 1)
 (x, y) = (1, 2) ~ y=2, x=1 ~ 1, 2 ~ (1, 2) ! 2, 1 ! x=2, y=1
 y = 2x + 3 ~ y = x + \frac{y+3}{2}
 true ~ \text{Yes} ~ True ! \text{No}
+m+n-\gcd(m,n) ~ n+m-\operatorname{gcd}(m, n) ~ n+m-\text{gcd}(m,n) ! m+n-1
+\operatorname{lcm}(a,2(b+1)) ! 2a(b+1)
+6 ~ \gcd(12, 18) ~ 2(3) ~ (2)(3) ~ 12\left(\frac12\right) ~ \log_2(64) ! 4(2) ! 5(1)
+\binom{5}{2}\binom{4}{2} ~ 60 ~ 6{5 \choose 2} ~ \dbinom{5}{3}6 ! 16
+2\frac{1}{2} ~ 2.5 ! 2\left(\frac{1}{2}\right)
+5 ~ \text{largest at } x=5 ~ s=\frac12at^2=5 ! 2 \text{ when } x = 5
+(n+1)n \text{ OR } 2\binom{n+1}{2} ~ n^2+n ! n^2
+x=1 \text{ OR } x=2 ~ 2, 1 ! x=1
+No ~ \text{No such set exists.} ~ \text{No, it cannot} ! \text{Yes, there is} ! \text{No, it cannot if n is odd}
+f'(0)+1 ~ 1+f'(0) ! 1
+f(1)+f(2) ~ f(2)+f(1) ! f(3)
+\frac{d}{dx}y ! 0
+\sum_{i=1}^n a_i b_i ! \frac1n\sum_{i=1}^n a_i \sum_{i=1}^n b_i
+\sum_{i=1}^n i ~ \frac{n(n+1)}{2}
+P(1+r)^T ~ (r+1)^{T}P ! P(1+r)
+A^T B ! B^T A ! AB
+(1, 2) ~ \begin{pmatrix} 1 & 2 \end{pmatrix}^T
+\{x\}+1 ~ 1+\{x\} ! x+1
+q\vec{v}\times\vec{B} ~ q(\vec{v} \times \vec{B}) ! q\vec{B}\times\vec{v} ! q\vec{v}\cdot\vec{B}
+f(2)=3 ~ f(2)=\frac62 ! f(3)=3 ! f(2)=4
+(10^{-20}, 1) ~ (0.1^{20}, 1) ! (10^{-21}, 1)
+a=2, r=3 ~ (2, 3) ! (3, 2)
+(1.41, 2) ~ \sqrt2, 2 ! 2, \sqrt2
+(1, -1) ! \pm 1
+\sigma_{\pm} ! \sigma_{\mp}
+4\cos 20^\circ ~ 4\cos(20^{\circ}) ~ 4\sin 70^\circ ! 4\cos 20
+m_{\max}=n^2-n ~ n(n-1) ! n^2
 np.arcsin(10/13) ~ \arcsin\left(\frac{10}{13}\right) ! \arccos\left(\frac{10}{13}\right)
 """
 
@@ -186,7 +213,8 @@ RESPONSES = r"""
 5 ~ The answer is 5.⏎Check: 5 * 3 = 15. ~ Answer: 5 (checked against 2 cases)
 5 ~ The answer is 5 apples for the 3 boys. ~ 答案是 5。
 5 ~ <answer>5</answer>⏎It took 3 steps. ~ <answer> $x = 5$ </answer> ~ <|begin_of_box|>5<|end_of_box|>
-5 ~ 2 + 3⏎#### 5
+5 ~ 2 + 3⏎#### 5 ~ 2 + 3 = 5⏎A: 5 ~ It is the 5th day. ~ The answer is 5. That has an error of 2 percent.
+Yes ~ Yes, it is. ! No, it is not. ! Yes, or no.
 5 ~ Answer: First add 2 and 1.⏎Then we get 5. ~ Answer:⏎1. Add.⏎2. Get 5.
 5 ~ The answer is 4. No, I miscounted: it is 5.
 5 ~ The final answer is:⏎\[⏎5⏎\]⏎That took 2 tries. ~ <answer>The total is 5.</answer> Done in 2 steps.

@@ -560,3 +560,11 @@ def test_in_a_column_named_solution_prose_is_never_a_gold_answer(read):
 
 def test_columns_can_be_named_by_numbers(read):
     assert pairs(read(b"0,1\na,7\n", "a.csv", problem_column=0, answer_column=1)) == [("a", "7")]
+
+
+def test_a_column_of_integers_that_was_saved_as_floats_is_not_taken_for_rounded(read):
+    rows = [{"problem": f"p{number}", "answer": float(number)} for number in range(100, 120)]
+    for content, is_rounded in [(lines(*rows), False), (lines(*rows, {"problem": "q", "answer": 2.5}), True)]:
+        benchmark = read(content)
+        verdicts = [benchmark.grade(benchmark.load()[0], f"\\boxed{{{given}}}") for given in (100, 100.04)]
+        assert verdicts == [True, is_rounded]
