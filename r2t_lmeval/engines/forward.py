@@ -73,6 +73,10 @@ def forward_with_hidden(model: PreTrainedModel, **inputs: Any) -> tuple[ModelOut
     return output, captured[0]
 
 
+def can_read_in_chunks(model: PreTrainedModel) -> bool:
+    return cast(Any, model)._supports_default_dynamic_cache()
+
+
 def can_share_batch(first: Context, second: Context) -> bool:
     alike = first.suffix == second.suffix and (first.primer is None) == (second.primer is None)
     return alike and not first.load_images and not second.load_images

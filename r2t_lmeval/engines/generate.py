@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from r2t_lmeval.engines import devices
-from r2t_lmeval.engines.forward import batch_inputs, can_share_batch, injected, primer_vectors
+from r2t_lmeval.engines.forward import batch_inputs, can_read_in_chunks, can_share_batch, injected, primer_vectors
 from r2t_lmeval.engines.prefill import CHUNK
 from r2t_lmeval.engines.protocol import Listener, Request
 from r2t_lmeval.engines.sampling import choose_tokens
@@ -152,7 +152,7 @@ class GenerateEngine(TransformersEngine):
             # Leaving this block raises if the primer was missed, which must come before any row is delivered.
             first_pass.enter_context(self._primed(batch))
             written = [len(state.tokens) for state in batch.states.values()]
-            if min(written) > CHUNK and model._supports_default_dynamic_cache() and not batch.first.context.load_images:
+            if min(written) > CHUNK and can_read_in_chunks(model) and not batch.first.context.load_images:
                 # The first chunk holds every context, and is the only one to be primed.
                 chunk_size = max(max(map(len, batch.contexts)) - min(written), CHUNK)
                 hooks.enter_context(model.get_decoder().register_forward_hook(lambda *_: first_pass.close()))

@@ -10,7 +10,14 @@ import torch
 from transformers import DynamicCache, PreTrainedModel
 
 from r2t_lmeval.engines.devices import OOM_HINT, is_oom, release_memory
-from r2t_lmeval.engines.forward import ModelOutput, can_share_batch, injected, primer_vectors, read_rows
+from r2t_lmeval.engines.forward import (
+    ModelOutput,
+    can_read_in_chunks,
+    can_share_batch,
+    injected,
+    primer_vectors,
+    read_rows,
+)
 from r2t_lmeval.engines.protocol import Context, Listener
 from r2t_lmeval.errors import R2TError
 
@@ -144,7 +151,7 @@ class PromptReader:
         return [embeddings[context.identity] for context in contexts]
 
     def _embed(self, batch: Sequence[Context], span_of: dict[str, range], listener: Listener) -> dict[str, np.ndarray]:
-        if len(batch[0].suffix) > CHUNK and self._model._supports_default_dynamic_cache():
+        if len(batch[0].suffix) > CHUNK and can_read_in_chunks(self._model):
             hidden, cache = [self._read_in_chunks(context, listener) for context in batch], None
         else:
             _, hidden, cache = self.read(batch)
