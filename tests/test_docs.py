@@ -31,12 +31,12 @@ def test_the_readmes_commands_for_the_demo_model_run_as_written(tmp_path):
     script = "\n".join(block for block in blocks if "r2t demo" in block or "demo/model" in block)
     shutil.copytree(tiny.DEMO, tmp_path / "r2t_lmeval" / "demo")
     printed = run_script(re.sub(r"pip install.*", "", script), tmp_path)
-    assert re.search(r"Base +Base\+R2T +Reasoning +Reasoning\+R2T", printed)
+    rows = dict(re.findall(r"^((?:Base|Reasoning)\S*) +([\d.]+) ", printed, re.MULTILINE))
+    assert {"Base+R2T", "Reasoning+R2T", "Reasoning+nothinking", "Reasoning+wait"} <= set(rows)
     assert "no evidence about large models" in printed
     assert re.search(r"r2t_custom.*(no clear difference|better|worse)", printed)
     # Thinking clearly beats answering directly.
-    base, _, reasoning, _ = map(float, re.findall(r"([\d.]+) \[", re.search(r"^digits .*", printed, re.MULTILINE)[0]))
-    assert reasoning > base + 50
+    assert float(rows["Reasoning"]) > float(rows["Base"]) + 50
 
 
 @pytest.mark.slow
@@ -60,5 +60,5 @@ def test_links_lead_somewhere():
 def test_the_guides_commands_run_as_written(tmp_path):
     script = "\n".join(re.findall(r"```sh\n(.*?)```", (tiny.ROOT / "docs" / "guide.md").read_text(), re.DOTALL))
     printed = run_script(script, tmp_path)
-    assert re.search(r"rotated +no", printed)
+    assert re.search(r"rotated +fluent", printed)
     assert (tmp_path / "study" / "report.html").is_file()
