@@ -148,7 +148,9 @@ def test_runs_that_share_a_cache_never_get_each_others_answers(tmp_path, checkpo
         first, again = demo(**options, use_cache=cache), demo(**options, use_cache=cache)
         assert answers(first) == answers(again) == answers(demo(**options))
         if "model" not in options:
-            assert (first["config"]["r2t"]["cached"], again["config"]["r2t"]["cached"]) == (0, len(answers(first)))
+            count, is_cut_from_cache = len(answers(first)), options.get("gen_kwargs") == {"max_gen_toks": 3}
+            assert first["config"]["r2t"]["cached"] == (count if is_cut_from_cache else 0)
+            assert again["config"]["r2t"]["cached"] == count
             assert again["results"] == first["results"]
     # Stock, after us, on requests that we have seen and it has not.
     ours = demo(REASONING, use_cache=cache, **greedy)
