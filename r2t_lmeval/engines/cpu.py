@@ -18,10 +18,10 @@ from transformers import PreTrainedModel
 from r2t_lmeval.engines.protocol import Request
 
 SIXTEEN_BITS = (torch.bfloat16, torch.float16)
-CHUNK = 1 << 21  # Weights that a thread converts at a time: few enough to stay in the CPU's cache.
-# Packing pays for itself within about this many products, whatever their number of rows.
+CHUNK = 1 << 19  # Weights that a thread converts at a time: few enough to stay in the CPU's cache.
+# Packing pays for itself within about this many passes through the model, whatever their number of rows.
 CALLS_BEFORE_PACKING = 64
-MANY_REQUESTS = 8
+MANY_REQUESTS = 4
 MEMORY_RESERVE = 1 << 30
 PACKING_THREADS = 8  # Each holds a layer in float32, within that reserve.
 MADV_PAGEOUT = 21
@@ -29,25 +29,19 @@ WORTH_PAGING_OUT = 4 << 20
 
 
 class PackingLinear(nn.Module):
-    """Stands in for a 16-bit layer, whose weights it never changes. Once it is much used, it packs a copy of them."""
+    """Stands in for a 16-bit layer, whose weights it never changes. It can pack a copy of them."""
 
     def __init__(self, layer: nn.Linear) -> None:
         super().__init__()
         self.in_features, self.out_features = layer.in_features, layer.out_features
         self.bias = None if layer.bias is None else layer.bias.data
         self._weight = layer.weight.data
-        self._calls = count(1)
         self._packed: object = None
 
     @property
     def weight(self) -> torch.Tensor:
         """For the few architectures that read it directly."""
         return self._weight
-
-    def forward(self, rows: torch.Tensor) -> torch.Tensor:
-        if next(self._calls) == CALLS_BEFORE_PACKING:
-            self.pack()
-        return self._multiply(rows)
 
     def pack(self) -> None:
         if self._packed is None and psutil.virtual_memory().available > 4 * self._weight.nbytes + MEMORY_RESERVE:
@@ -59,7 +53,7 @@ class PackingLinear(nn.Module):
         """oneDNN's own layout, which spares each product from rearranging the weights."""
         return torch.ops.mkldnn._reorder_linear_weight(self._weight)
 
-    def _multiply(self, rows: torch.Tensor) -> torch.Tensor:
+    def forward(self, rows: torch.Tensor) -> torch.Tensor:
         if self._packed is None:
             return nn.functional.linear(rows, self._weight, self.bias)
         return torch.ops.mkldnn._linear_pointwise.default(rows, self._packed, self.bias, "none", [], "")
@@ -84,7 +78,7 @@ class Float32Linear(PackingLinear):
         is_in_range = max(-lowest, highest) < torch.finfo(torch.float16).max
         return torch.ops.quantized.linear_prepack_fp16(weight, self.bias) if is_in_range else None
 
-    def _multiply(self, rows: torch.Tensor) -> torch.Tensor:
+    def forward(self, rows: torch.Tensor) -> torch.Tensor:
         if self._packed is not None:
             return torch.ops.quantized.linear_dynamic_fp16(rows, self._packed)
         # As a batched product, so that each thread multiplies by the share of the weights that it has converted.
@@ -107,7 +101,7 @@ def in_bfloat16(model: PreTrainedModel) -> PreTrainedModel:
     """Return a second model, which shares the first one's tensors and can pack its layers."""
     replacements: dict[int, object] = {id(tensor): tensor for tensor in _other_tensors(model)}
     replacements |= {id(layer): PackingLinear(layer) for layer in _linear_layers(model)}
-    return copy.deepcopy(model, replacements)
+    return _packing_copy(model, replacements)
 
 
 def gains_from_float32(model: PreTrainedModel) -> bool:
@@ -128,18 +122,35 @@ def in_float32(model: PreTrainedModel) -> PreTrainedModel:
         values = tensor.data.float() if tensor.dtype in SIXTEEN_BITS else tensor.data
         is_parameter = isinstance(tensor, nn.Parameter)
         replacements[id(tensor)] = nn.Parameter(values, requires_grad=False) if is_parameter else values
-    return copy.deepcopy(model, replacements)
+    return _packing_copy(model, replacements)
 
 
 def pack_for(model: PreTrainedModel, requests: Sequence[Request]) -> None:
-    """Pack at once for a job that is all but sure to gain by it. In any other, each layer waits until it would have."""
+    """Pack at once for a job that is all but sure to gain by it. In any other, the model waits until it would have."""
     long = [request for request in requests if request.rules.budget - len(request.written) >= CALLS_BEFORE_PACKING]
     if len(long) >= MANY_REQUESTS or any(request.rules.thinking for request in long):
-        layers = [module for module in model.modules() if isinstance(module, PackingLinear)]
-        # FBGEMM packs a layer on one thread, where oneDNN uses them all.
-        uses_fbgemm = any(isinstance(layer, Float32Linear) for layer in layers)
-        with ThreadPoolExecutor(min(torch.get_num_threads(), PACKING_THREADS) if uses_fbgemm else 1) as pool:
-            list(pool.map(PackingLinear.pack, layers))
+        _pack(model)
+
+
+def _packing_copy(model: PreTrainedModel, replacements: dict[int, object]) -> PreTrainedModel:
+    """A copy with these parts replaced, which packs its layers once it is much used."""
+    calls = count(1)
+
+    def count_call(copied: nn.Module, _inputs: object) -> None:
+        if next(calls) == CALLS_BEFORE_PACKING:
+            _pack(copied)
+
+    copied = copy.deepcopy(model, replacements)
+    copied.register_forward_pre_hook(count_call)
+    return copied
+
+
+def _pack(model: nn.Module) -> None:
+    layers = [module for module in model.modules() if isinstance(module, PackingLinear)]
+    # FBGEMM packs a layer on one thread, where oneDNN uses them all.
+    uses_fbgemm = any(isinstance(layer, Float32Linear) for layer in layers)
+    with ThreadPoolExecutor(min(torch.get_num_threads(), PACKING_THREADS) if uses_fbgemm else 1) as pool:
+        list(pool.map(PackingLinear.pack, layers))
 
 
 def _page_out(tensor: torch.Tensor) -> None:

@@ -97,8 +97,9 @@ def test_a_bfloat16_layer_gives_the_plain_product_packed_or_not(has_onednn, monk
     layer, rows = torch.nn.Linear(70, 50, dtype=torch.bfloat16), torch.randn(3, 2, 70).bfloat16().transpose(0, 1)
     exact = torch.nn.functional.linear(rows.double(), layer.weight.double(), layer.bias.double())
     stand_in = cpu.PackingLinear(layer)
-    for _ in range(cpu.CALLS_BEFORE_PACKING + 1):
+    for _ in range(2):
         torch.testing.assert_close(stand_in(rows), exact.bfloat16(), atol=1e-3, rtol=1.6e-2)
+        stand_in.pack()
 
 
 @pytest.mark.skipif(not torch.cpu._is_avx512_bf16_supported(), reason="needs a CPU with bfloat16 instructions")
@@ -138,8 +139,9 @@ def test_a_layer_is_as_exact_as_float32_packed_or_not(scale, threads):
     layer.weight.data *= scale
     rows, wide = torch.randn(2, 3, 70), cpu.Float32Linear(layer, scratch=torch.empty(threads, 300))
     exact = torch.nn.functional.linear(rows.double(), layer.weight.double(), layer.bias.double())
-    for _ in range(cpu.CALLS_BEFORE_PACKING + 1):
+    for _ in range(2):
         assert (wide(rows) - exact).norm() < 1e-5 * exact.norm()
+        wide.pack()
 
 
 @pytest.mark.parametrize("primed", [False, True])
