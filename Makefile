@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal -rs
+# An hour, whatever the environment says: a timeout of weeks overflows in httpcore2, and fails the downloads.
+PYTEST := HF_HUB_ETAG_TIMEOUT=3600 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal -rs
 
 .PHONY: install demo test test-slow test-all lint
 
